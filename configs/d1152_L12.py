@@ -1,0 +1,9 @@
+"""The 550M rung of the H100 ladder: 2.90B tokens on 8 GPUs."""
+
+from ml_collections import ConfigDict
+
+from jaxlm.config.ladder import ladder
+
+
+def get_config() -> ConfigDict:
+    return ladder(width=1152, layers=12, global_batch=16, micro_batch=2, steps=44_317)

@@ -1,0 +1,9 @@
+"""The 1.93B rung of the H100 ladder: 24.7B tokens on 16 GPUs."""
+
+from ml_collections import ConfigDict
+
+from jaxlm.config.ladder import ladder
+
+
+def get_config() -> ConfigDict:
+    return ladder(width=2048, layers=21, global_batch=128, micro_batch=2, steps=47_064)

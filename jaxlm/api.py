@@ -1,0 +1,61 @@
+"""The public functions. Each takes a config as `load_config` or `default_config` returns it."""
+
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.load import checked
+from jaxlm.config.resolve import phases
+from jaxlm.data.batches import HostBatch, TrainingBatches
+from jaxlm.data.sources import completed
+from jaxlm.optim.schedule import Schedule, rate_schedule
+from jaxlm.parallel.process import all_devices
+from jaxlm.step import steps
+from jaxlm.step.state import Setup, TrainState
+
+Devices = Sequence[jax.Device] | None
+
+
+def _setup(config: ConfigDict, devices: Devices) -> Setup:
+    return Setup(completed(checked(config)), all_devices() if devices is None else devices)
+
+
+def init_state(config: ConfigDict, devices: Devices = None) -> TrainState:
+    """The state before the first step, sharded by `config.mesh`. `state.params` is a dict of fp32 arrays."""
+    return _setup(config, devices).init_state()
+
+
+def make_train_step(config: ConfigDict, devices: Devices = None) -> steps.TrainStep:
+    """A pure `step(state, batch) -> (state, metrics)`, ready for `jax.jit`."""
+    return steps.make_train_step(_setup(config, devices))
+
+
+def make_eval_step(config: ConfigDict, devices: Devices = None) -> steps.EvalStep:
+    """A pure `step(state, batch) -> metrics`: the mean `loss`, and the `weight` that it is the mean over."""
+    return steps.make_eval_step(_setup(config, devices))
+
+
+def get_batch(config: ConfigDict, step: int) -> HostBatch:
+    """The whole batch that training uses after `step` steps, as NumPy arrays."""
+    if operator.index(step) < 0:
+        raise ConfigError(f"get_batch takes the number of steps already taken, from 0 up, not {step}.")
+    return TrainingBatches(completed(checked(config))).batch(operator.index(step))
+
+
+def make_schedule(config: ConfigDict) -> Schedule:
+    """The learning rate as a function of the steps already taken."""
+    resolved = checked(config)
+    return rate_schedule(phases(completed(resolved) if resolved.train.steps is None else resolved))
+
+
+def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Runs or resumes the whole loop, and returns the latest metrics."""
+    from jaxlm import loop  # Orbax takes seconds to import
+
+    return loop.train(checked(config), Path(workdir).expanduser())

@@ -1,0 +1,63 @@
+"""What a checkpoint records of its run, and whether a config may continue from it."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.schema import Config
+
+# A change to these makes the stored arrays another model's, or the step count another place in the data.
+FIXED = (
+    "objective",
+    "model.",
+    "optimizer.name",
+    "train.global_batch",
+    "train.seed",
+    "data.seq_len",
+    "data.shuffle",
+    "data.split",
+)
+FREE_IN_MODEL = ("model.scan_layers", "model.attention", "model.z_loss")
+UNREMARKABLE = ("train.stop_at",)
+
+log = logging.getLogger("jaxlm")
+
+
+def config_json(config: Config) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat
+
+
+def run_note(config: Config, data: list[str]) -> dict[str, Any]:
+    return {"config": config_json(config), "data": data}
+
+
+def check_resumable(workdir: Path, stored: Mapping[str, Any], note: Mapping[str, Any]) -> None:
+    old, new = flattened(stored["config"]), flattened(note["config"])
+    changes = {
+        key: f"{key} was {old[key]!r} and is now {new[key]!r}" for key in new if new[key] != old.get(key, new[key])
+    }
+    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE_IN_MODEL]
+    if refused:
+        raise ConfigError(
+            f"{workdir} holds another run: {'; '.join(refused)}. "
+            "Restore those values to resume it, or give another --workdir to start afresh."
+        )
+    if any(before != now for before, now in zip(stored["data"], note["data"], strict=False)):
+        raise DataError(
+            f"{workdir} was trained on other tokens than data.train ({new['data.train']}) and data.tokenizer "
+            f"({new['data.tokenizer']}) now give. Restore the data to resume, or give another --workdir."
+        )
+    for key, text in changes.items():
+        if key not in UNREMARKABLE:
+            log.warning(f"Since the checkpoint, {text}.")

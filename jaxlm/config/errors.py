@@ -1,0 +1,28 @@
+"""The failures that end a command with a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A setting is wrong. The message names the key and a way out."""
+
+
+class DataError(ValueError):
+    """An input is missing or wrong. The message names the file and a way out."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message states in full."""
+
+
+def either(values: Iterable[object]) -> str:
+    """Lists alternatives: `1, 2 or 4`."""
+    *rest, last = (str(value) for value in values)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

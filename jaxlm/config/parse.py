@@ -1,0 +1,131 @@
+"""Turns nested dicts, and text from the command line, into the schema's types."""
+
+import ast
+import dataclasses
+import math
+import numbers
+import operator
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any, Literal
+
+from jaxlm.config.errors import ConfigError, did_you_mean, either
+from jaxlm.config.schema import REQUIRED, Config
+
+BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+KIND_NAMES = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text that is not empty"}
+BOUNDS = {"low": (operator.ge, "at least"), "above": (operator.gt, "more than"), "below": (operator.lt, "less than")}
+
+
+def unwrap(field: dataclasses.Field[Any]) -> tuple[Any, bool]:
+    """A field's type without its `| None`, and whether it takes None."""
+    if typing.get_origin(field.type) in (types.UnionType, typing.Union):
+        return typing.get_args(field.type)[0], True
+    return field.type, field.default is None
+
+
+def item_type(kind: Any) -> Any:
+    """The type of a tuple's items, or None for any other type."""
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is tuple else None
+
+
+def walk(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    """Every setting with its dotted key. `N` stands for the index in a tuple of sections."""
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            yield from walk(field.type, f"{prefix}{field.name}.")
+            continue
+        yield prefix + field.name, field
+        if dataclasses.is_dataclass(item := item_type(field.type)):
+            yield from walk(item, f"{prefix}{field.name}.N.")
+
+
+def unknown_key(key: str) -> ConfigError:
+    keys = [name for name, _ in walk()]
+    section, _, leaf = key.rpartition(".")
+    pattern = ".".join("N" if part.isdigit() else part for part in key.split("."))
+    # A right name in the wrong section is likelier than a misspelling, unless a near name is in this very section.
+    nearby = did_you_mean(pattern, keys)
+    elsewhere = [name for name in keys if name.rpartition(".")[2] == leaf and ".N." not in name]
+    if elsewhere and f" {section}.{leaf}" not in nearby:
+        nearby = f" Did you mean {either(elsewhere)}?"
+    return ConfigError(f"{key} is not a config key.{nearby or ' docs/config.md lists the keys.'}")
+
+
+def parse_section(section: Any, values: Any, prefix: str = "") -> Any:
+    """An instance of the dataclass `section`, from a mapping whose leaves may be values or text."""
+    if hasattr(values, "to_dict"):
+        values = values.to_dict()
+    fields = {field.name: field for field in dataclasses.fields(section)}
+    if not isinstance(values, Mapping):
+        raise ConfigError(
+            f"{prefix[:-1] or 'The config'} is a section, not {values!r}. "
+            f"Set its keys: {', '.join(prefix + name for name in fields)}."
+        )
+    for name in values:
+        if name not in fields:
+            raise unknown_key(f"{prefix}{name}")
+    for name, field in fields.items():
+        if field.default is REQUIRED and name not in values:
+            raise ConfigError(f"{prefix}{name} is missing. Set it: {field.metadata['help']}")
+    return section(**{name: parse_field(fields[name], value, prefix + name) for name, value in values.items()})
+
+
+def parse_field(field: dataclasses.Field[Any], value: Any, key: str) -> Any:
+    kind, optional = unwrap(field)
+    if optional and (value is None or (isinstance(value, str) and value in ("None", "none", "null"))):
+        return None
+    if item := item_type(kind):
+        items = as_sequence(value, key)
+        return tuple(parse_value(item, each, f"{key}.{i}", field.metadata) for i, each in enumerate(items))
+    return parse_value(kind, value, key, field.metadata)
+
+
+def as_sequence(value: Any, key: str) -> list[Any]:
+    if isinstance(value, str):
+        try:
+            value = ast.literal_eval(value or "()")
+        except (ValueError, SyntaxError):
+            raise ConfigError(
+                f"{key} must be a Python tuple such as (1, 2) or ({{'name': 'a'}},), not {value!r}."
+            ) from None
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def parse_value(kind: Any, value: Any, key: str, bounds: Mapping[str, Any]) -> Any:
+    if dataclasses.is_dataclass(kind):
+        return parse_section(kind, value, key + ".")
+    if typing.get_origin(kind) is Literal:
+        choices = {str(choice): choice for choice in typing.get_args(kind)}
+        if str(value) not in choices:
+            raise ConfigError(f"{key} must be {either(choices)}, not {value!r}.{did_you_mean(str(value), choices)}")
+        return choices[str(value)]
+    parsed = as_scalar(kind, value)
+    if parsed is None:
+        raise ConfigError(f"{key} must be {KIND_NAMES[kind]}, not {value!r}.")
+    for name, (holds, words) in BOUNDS.items():
+        if bounds[name] is not None and not holds(parsed, bounds[name]):
+            raise ConfigError(f"{key} must be {words} {bounds[name]}, not {parsed}.")
+    return parsed
+
+
+def as_scalar(kind: type, value: Any) -> Any:
+    """`value` as a `kind`, or None if it is not one. Whole numbers may be written `5e9` or `38_014`."""
+    if kind is bool:
+        return BOOLEANS.get(str(value).lower())
+    if kind is str:
+        return (os.fspath(value) or None) if isinstance(value, str | os.PathLike) else None
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return None
+    try:
+        number = Decimal(str(value))
+        if not math.isfinite(number):
+            return None
+    except (ArithmeticError, ValueError):
+        return None
+    if kind is float:
+        return float(number)
+    return int(number) if number == int(number) else None

@@ -1,0 +1,58 @@
+"""Writes the config reference from the schema: `python -m jaxlm.config.reference > docs/config.md`."""
+
+import dataclasses
+import itertools
+import typing
+from typing import Any, Literal
+
+from jaxlm.config.parse import item_type, unwrap, walk
+from jaxlm.config.schema import REQUIRED
+
+INTRODUCTION = """\
+# Config reference
+
+<!-- Generated from jaxlm/config/schema.py by `make docs`. -->
+
+A config file defines `get_config()`, starts from the defaults and sets what differs:
+
+```python
+import jaxlm
+
+
+def get_config():
+    config = jaxlm.default_config()
+    config.model.width = 512
+    config.data.train = "corpus/*.jsonl"
+    config.data.tokenizer = "openai-community/gpt2"
+    config.optimizer.groups = (dict(name="embedding", pattern="^embedding", decay_multiplier=0.0),)
+    return config
+```
+
+`--config=FILE:VARIANT` calls `get_config("VARIANT")`. Any key can be set on the command line:
+`--config.train.steps=100`, `--config.train.micro_batch=None`, `--config.stages.0.lr=1e-4`,
+`--config.checkpoint.extra_steps='(0, 1, 4)'`. A length given there, in any unit, replaces the file's.
+In the keys below, `N` is an index into a tuple of dicts.
+"""
+
+
+def type_name(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return ", ".join(f"`{choice}`" for choice in typing.get_args(kind))
+    if item := item_type(kind):
+        return f"tuple of {'dict' if dataclasses.is_dataclass(item) else item.__name__}"
+    return kind.__name__
+
+
+def render() -> str:
+    lines = [INTRODUCTION]
+    for section, settings in itertools.groupby(walk(), lambda pair: pair[0].partition(".")[0]):
+        lines += [f"## {section}", "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+        for key, field in settings:
+            default = "required" if field.default is REQUIRED else f"`{field.default!r}`"
+            lines.append(f"| `{key}` | {type_name(unwrap(field)[0])} | {default} | {field.metadata['help']} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(render(), end="")

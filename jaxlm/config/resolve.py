@@ -1,0 +1,185 @@
+"""Fills in derived settings, and checks the settings against one another."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass, replace
+
+from jaxlm.config.errors import ConfigError, either
+from jaxlm.config.schema import Config, ModelConfig, ScheduleConfig, Stage
+
+LENGTH_KEYS = ("steps", "tokens", "samples", "epochs")
+DEFAULT_STEPS = 1000
+MAX_STEPS = 2**31 - 1  # the step counter is an int32
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stage with all that it inherits filled in. A run without stages is one phase."""
+
+    name: str
+    start: int
+    steps: int
+    lr: float
+    weight_decay: float
+    schedule: ScheduleConfig
+    source: str
+
+
+def phases(config: Config) -> list[Phase]:
+    result, start = [], 0
+    for stage in config.stages or (Stage("train", config.train.steps),):
+        own = {key: value for key, value in dataclasses.asdict(stage.schedule).items() if value is not None}
+        lr = config.optimizer.lr if stage.lr is None else stage.lr
+        decay = config.optimizer.weight_decay if stage.weight_decay is None else stage.weight_decay
+        source = stage.data.train or config.data.train
+        result.append(Phase(stage.name, start, stage.steps, lr, decay, replace(config.schedule, **own), source))
+        start += stage.steps or 0  # a length in epochs is unknown until the data is read
+    return result
+
+
+def divisors(n: int) -> list[int]:
+    small = [i for i in range(1, math.isqrt(n) + 1) if n % i == 0]
+    return sorted({*small, *(n // i for i in small)})
+
+
+def nearest_multiples(value: int, factor: int) -> str:
+    below = value // factor * factor
+    return either(n for n in (below, below + factor) if n)
+
+
+def resolve(config: Config) -> Config:
+    """Everything that follows from the config alone. The vocabulary and a length in epochs wait for the data."""
+    compute = config.precision.compute
+    reduce = config.precision.reduce or ("float32" if compute == "float16" else compute)
+    config = replace(
+        config,
+        model=resolve_model(config.model),
+        train=replace(config.train, steps=run_length(config)),
+        precision=replace(config.precision, reduce=reduce),
+    )
+    check_tensor_split(config)
+    check_optimizer(config)
+    if config.data.split is not None:
+        split_shares(config.data.split)
+    if config.mesh.data == 0:
+        raise ConfigError("mesh.data cannot be 0. Set it to the number of replicas, or to -1 for all the devices.")
+    if reduce == "float16" and compute != "float16":
+        raise ConfigError(
+            f"precision.reduce (float16) needs a scaled loss, which precision.compute ({compute}) does not have. "
+            "Set precision.reduce to bfloat16 or float32."
+        )
+    return config
+
+
+def resolve_model(model: ModelConfig) -> ModelConfig:
+    if model.head_dim is None and model.width % (2 * model.heads):
+        usable = [heads for heads in divisors(model.width) if model.width % (2 * heads) == 0]
+        raise ConfigError(
+            f"model.width ({model.width}) does not divide into model.heads ({model.heads}) heads of an even size. "
+            f"Set model.width to {nearest_multiples(model.width, 2 * model.heads)}"
+            + (f", or model.heads to {either(usable)}" if usable else "")
+            + ", or set model.head_dim."
+        )
+    model = replace(
+        model,
+        kv_heads=model.kv_heads or model.heads,
+        head_dim=model.head_dim or model.width // model.heads,
+        mlp_width=model.mlp_width or 4 * model.width,
+    )
+    if model.heads % model.kv_heads:
+        raise ConfigError(
+            f"model.heads ({model.heads}) is not a multiple of model.kv_heads ({model.kv_heads}). "
+            f"Set model.kv_heads to {either(divisors(model.heads))}."
+        )
+    if model.head_dim % 2:
+        raise ConfigError(
+            f"model.head_dim ({model.head_dim}) must be even, since the rotation turns pairs. "
+            f"Set it to {nearest_multiples(model.head_dim, 2)}."
+        )
+    scaling = model.rope_scaling
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise ConfigError(
+            f"model.rope_scaling.high_freq_factor ({scaling.high_freq_factor}) must be more than "
+            f"model.rope_scaling.low_freq_factor ({scaling.low_freq_factor}). Llama 3 has 4 and 1."
+        )
+    return model
+
+
+def run_length(config: Config) -> int:
+    train = config.train
+    given = [f"train.{name} ({getattr(train, name)})" for name in LENGTH_KEYS if getattr(train, name) is not None]
+    if len(given) > 1:
+        raise ConfigError(f"{' and '.join(given)} each set the run's length. Keep one, and set the rest to None.")
+    steps = train.steps
+    if train.tokens:
+        steps = -(-train.tokens // (train.global_batch * config.data.seq_len))
+    elif train.samples:
+        steps = -(-train.samples // train.global_batch)
+    if config.stages:
+        total = sum(stage.steps for stage in config.stages)
+        if given and steps != total:
+            raise ConfigError(
+                f"{given[0]} disagrees with the stages, whose steps add up to {total}. Change stages.0.steps and "
+                "the rest, set train.stop_at to end early, or set stages to () to train without them."
+            )
+        steps = total
+    elif not given:
+        steps = DEFAULT_STEPS
+    if steps is not None and steps > MAX_STEPS:
+        raise ConfigError(f"train.steps would be {steps:,}, and the most is {MAX_STEPS:,}. Shorten the run.")
+    return steps
+
+
+def tensor_sizes(model: ModelConfig) -> list[int]:
+    """The values of `mesh.tensor` that this model can take."""
+    return divisors(math.gcd(model.kv_heads, model.mlp_width))
+
+
+def check_tensor_split(config: Config) -> None:
+    tensor = config.mesh.tensor
+    for name in ("heads", "kv_heads", "mlp_width"):
+        if (size := getattr(config.model, name)) % tensor:
+            raise ConfigError(
+                f"model.{name} ({size}) is not a multiple of mesh.tensor ({tensor}). Set mesh.tensor to "
+                f"{either(tensor_sizes(config.model))}, or model.{name} to {nearest_multiples(size, tensor)}."
+            )
+
+
+def check_optimizer(config: Config) -> None:
+    for i, group in enumerate(config.optimizer.groups):
+        try:
+            re.compile(group.pattern)
+        except re.error as error:
+            raise ConfigError(
+                f"optimizer.groups.{i}.pattern ({group.pattern!r}) is not a regular expression: {error}. "
+                "For any text write .* in place of *."
+            ) from None
+    for i, phase in enumerate(phases(config)):
+        schedule = phase.schedule
+        stage = config.stages[i] if config.stages else None
+        if schedule.kind != "constant" and schedule.min_lr > phase.lr:
+            floor_key = f"stages.{i}.schedule" if stage and stage.schedule.min_lr is not None else "schedule"
+            peak_key = f"stages.{i}" if stage and stage.lr is not None else "optimizer"
+            raise ConfigError(
+                f"{floor_key}.min_lr ({schedule.min_lr}) is above the peak rate, {peak_key}.lr ({phase.lr}). "
+                f"Set {floor_key}.min_lr to {phase.lr / 10:g}, or to 0."
+            )
+    if config.schedule.decay_steps and all(phase.schedule.kind != "wsd" for phase in phases(config)):
+        raise ConfigError(
+            f"schedule.decay_steps belongs to wsd, and schedule.kind is {config.schedule.kind}. "
+            "To end another kind's decay early, set schedule.decay_until."
+        )
+
+
+def split_shares(split: str) -> list[float]:
+    """`969,30,1` as three shares that add up to 1."""
+    try:
+        parts = [float(part) for part in re.split(r"[,/]", split)]
+    except ValueError:
+        parts = []
+    if not 1 <= len(parts) <= 3 or parts[0] <= 0 or not all(0 <= part < math.inf for part in parts):
+        raise ConfigError(
+            f"data.split ({split!r}) must be up to three shares, for training, evaluation and test, such as 969,30,1."
+        )
+    return [part / sum(parts) for part in (*parts, 0, 0)[:3]]

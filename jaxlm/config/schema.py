@@ -1,0 +1,203 @@
+"""Every setting, with its type, its default and a line of help.
+
+A field whose default is None while its type is not optional is derived: `resolve` fills it in before the rest of
+the package sees it.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+REQUIRED = dataclasses.MISSING
+ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
+
+
+def setting(
+    default: Any, text: str, *, low: float | None = None, above: float | None = None, below: float | None = None
+) -> Any:
+    """A field with its help, and its bounds: at least `low`, more than `above`, less than `below`."""
+    return dataclasses.field(default=default, metadata={"help": text, "low": low, "above": above, "below": below})
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    factor: float = setting(1.0, "Llama 3 scaling divides the slow frequencies by this. 1 turns it off.", low=1)
+    low_freq_factor: float = setting(1.0, "Waves longer than `original_length` over this are scaled in full.", above=0)
+    high_freq_factor: float = setting(4.0, "Waves shorter than `original_length` over this are not scaled.", above=0)
+    original_length: int = setting(8192, "The context length before scaling.", low=1)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int = setting(None, "Rows of the embedding. None: the tokenizer's.", low=1)
+    width: int = setting(128, "Size of the residual stream.", low=1)
+    layers: int = setting(4, "Number of blocks.", low=1)
+    heads: int = setting(4, "Query heads.", low=1)
+    kv_heads: int = setting(None, "Key and value heads; fewer than `heads` groups the queries. None: `heads`.", low=1)
+    head_dim: int = setting(None, "Size of a head. None: `width` / `heads`.", low=2)
+    mlp_width: int = setting(None, "Size of each of SwiGLU's two branches. None: 4 x `width`.", low=1)
+    qk_norm: bool = setting(False, "RMSNorm on each head's query and key, before the rotation.")
+    qkv_bias: bool = setting(False, "Biases on the query, key and value projections.")
+    attention_out_bias: bool = setting(False, "A bias on the attention's output projection.")
+    mlp_bias: bool = setting(False, "Biases on the MLP's projections.")
+    tie_embeddings: bool = setting(False, "Use the embedding as the output head.")
+    rope_theta: float = setting(10_000.0, "Base of the rotary frequencies.", above=0)
+    rope_scaling: RopeScaling = RopeScaling()
+    norm_eps: float = setting(1e-5, "Added to the mean square in each norm.", above=0)
+    init_std: float = setting(0.02, "Standard deviation of the normal initialisation of every matrix.", above=0)
+    z_loss: float = setting(0.0, "Weight of the squared log of the softmax's sum. Logged apart from `loss`.", low=0)
+    scan_layers: bool = setting(False, "Compile one block and loop over it: a shorter compile, a slower step.")
+    attention: Literal["auto", "cudnn", "blocked", "reference"] = setting(
+        "auto", "The attention kernel. `auto` is `cudnn` on a GPU that can take the shape, and `blocked` elsewhere."
+    )
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str = setting("builtin", "A file, folder or glob; `builtin` (Python's standard library); or `synthetic`.")
+    eval: str | None = setting(None, "Held-out data, given like `train`. None: the part that `split` holds out.")
+    split: str | None = setting(
+        None, "Shares of `train` to train on, evaluate on and leave alone, such as `969,30,1`. Used without `eval`."
+    )
+    tokenizer: str | None = setting(None, "`bytes`, a hub name, a `tokenizer.json` or its folder.")
+    eod_token: str | None = setting(None, "The token that ends each document. None: the tokenizer's end token.")
+    text_field: str | None = setting(None, "The field of a JSON record that holds its text. None: the obvious one.")
+    seq_len: int = setting(256, "Tokens in a sequence.", low=1)
+    shuffle: bool = setting(True, "Take the sequences in a fresh random order in each epoch.")
+    isolate_documents: bool = setting(False, "Keep attention from crossing the end of a document.")
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str = setting(REQUIRED, "A name for messages.")
+    pattern: str = setting(REQUIRED, "A regular expression, searched for in names like `layers.0.mlp.up.weight`.")
+    lr_multiplier: float = setting(1.0, "Multiplies the rate; 0 freezes the group.", low=0)
+    decay_multiplier: float = setting(1.0, "Multiplies the weight decay.", low=0)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "sgd"] = setting("adamw", "The update rule.")
+    lr: float = setting(3e-4, "The peak learning rate.", low=0)
+    beta1: float = setting(0.9, "Decay of Adam's first moment.", low=0, below=1)
+    beta2: float = setting(0.95, "Decay of Adam's second moment.", low=0, below=1)
+    eps: float = setting(1e-8, "Added to the root of Adam's second moment.", above=0)
+    weight_decay: float = setting(0.1, "Decoupled weight decay, multiplied by the rate.", low=0)
+    decay_vectors: bool = setting(False, "Decay gains and biases too.")
+    clip_norm: float | None = setting(1.0, "Largest global norm of the gradient. None or 0: no clipping.", low=0)
+    layer_lr_decay: float = setting(
+        1.0, "The head has the full rate; each block below it, then the embedding, has this much of the last.", above=0
+    )
+    groups: tuple[Group, ...] = setting((), "Parameter groups. The first that matches a parameter wins.")
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    kind: ScheduleKind = setting("cosine", "The shape after the warm-up. `wsd` holds the peak, then falls linearly.")
+    warmup_steps: int = setting(0, "Steps of linear warm-up from 0. May exceed the run.", low=0)
+    decay_until: int | None = setting(None, "The step at which the rate reaches `min_lr`. None: the last.", low=1)
+    decay_steps: int | None = setting(None, "Length of the fall under `wsd`. None: a fifth of `decay_until`.", low=1)
+    min_lr: float = setting(0.0, "The floor of the decay.", low=0)
+
+
+@dataclass(frozen=True)
+class StageSchedule:
+    kind: ScheduleKind | None = setting(None, "None: `schedule.kind`.")
+    warmup_steps: int | None = setting(None, "None: `schedule.warmup_steps`.", low=0)
+    decay_until: int | None = setting(None, "Counted from the stage's start. None: `schedule.decay_until`.", low=1)
+    decay_steps: int | None = setting(None, "None: `schedule.decay_steps`.", low=1)
+    min_lr: float | None = setting(None, "None: `schedule.min_lr`.", low=0)
+
+
+@dataclass(frozen=True)
+class StageData:
+    train: str | None = setting(None, "None: `data.train`. A source used before goes on where it stopped.")
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str = setting(REQUIRED, "A name for the log.")
+    steps: int = setting(REQUIRED, "The stage's length.", low=1)
+    lr: float = setting(None, "Its peak rate. None: `optimizer.lr`.", low=0)
+    weight_decay: float = setting(None, "None: `optimizer.weight_decay`.", low=0)
+    schedule: StageSchedule = StageSchedule()
+    data: StageData = StageData()
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = setting(
+        None, "The run's length. None: from `tokens`, `samples`, `epochs` or `stages`, or 1,000.", low=1
+    )
+    tokens: int | None = setting(None, "The run's length in tokens, rounded up to whole steps.", low=1)
+    samples: int | None = setting(None, "The run's length in sequences, rounded up to whole steps.", low=1)
+    epochs: float | None = setting(None, "The run's length in passes over the data, rounded up likewise.", above=0)
+    global_batch: int = setting(16, "Sequences in a step.", low=1)
+    micro_batch: int | None = setting(
+        None, "Sequences that a data-parallel replica takes in one pass. None: the largest that fits.", low=1
+    )
+    seed: int = setting(0, "Seeds the initialisation and the order of the data.", low=0, below=2**32)
+    remat: Literal["none", "selective", "full"] = setting(
+        "none", "What the backward pass recomputes: nothing, all but products and attention, or each whole block."
+    )
+    loss_chunk: int | None = setting(None, "Tokens whose logits exist at once. None: chosen for the device.", low=1)
+    log_every: int = setting(10, "Steps between rows of `metrics.jsonl`. The first and last always get one.", low=1)
+    stop_at: int | None = setting(None, "Save and stop after this step. The schedule is unchanged.", low=1)
+
+
+@dataclass(frozen=True)
+class LossScale:
+    initial: float = setting(65536.0, "The first scale of the loss. Only `float16` scales it.", above=0)
+    window: int = setting(1000, "Good steps in a row after which the scale grows. 0: a static scale.", low=0)
+    hysteresis: int = setting(2, "Overflows that it takes to make the scale back off.", low=1)
+    growth: float = setting(2.0, "Factor by which it grows.", low=1)
+    backoff: float = setting(0.5, "Factor by which it backs off.", above=0, below=1)
+    floor: float = setting(1.0, "The smallest scale.", above=0)
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    compute: Literal["bfloat16", "float16", "float32"] = setting(
+        "bfloat16", "Type of products and activations. Weights and moments are fp32. `float32` is never TF32."
+    )
+    reduce: Literal["bfloat16", "float16", "float32"] = setting(
+        None, "Type of the gradients on the wire. None: as `compute`, but `float32` for `float16`."
+    )
+    loss_scale: LossScale = LossScale()
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    data: int = setting(-1, "Data-parallel replicas. -1: all the devices left.", low=-1)
+    tensor: int = setting(1, "Devices that share each layer's heads, MLP and vocabulary.", low=1)
+    zero: Literal[0, 1, 2] = setting(
+        1, "0: replicas hold everything. 1: they split fp32 weights and moments. 2: the summed gradients too."
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = setting(1000, "Steps between checkpoints; the last step is saved too. 0: never.", low=0)
+    keep: int | None = setting(3, "How many of the newest checkpoints stay. None: all.", low=1)
+    extra_steps: tuple[int, ...] = setting((), "More steps to save, kept for good. 0 is before training.", low=0)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = setting(1000, "Steps between evaluations; the last step is evaluated too. 0: never.", low=0)
+    batches: int | None = setting(10, "Global batches, spread evenly over the held-out data. None: all of it.", low=1)
+
+
+@dataclass(frozen=True)
+class Config:
+    objective: Literal["causal_lm"] = setting("causal_lm", "The task.")
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    stages: tuple[Stage, ...] = setting((), "Parts of the run, one after another. Adam's moments carry over.")
+    train: TrainConfig = TrainConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()

@@ -1,0 +1,38 @@
+"""The entry point. `python -m jaxlm.main --config=FILE` trains, and `jaxlm COMMAND` runs any command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jaxlm.cli import plan, train
+from jaxlm.cli.flags import Parser, split_overrides
+from jaxlm.config.errors import ConfigError, DataError, RunError
+
+COMMANDS = {"train": train, "plan": plan}
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="jaxlm", description="A language-model trainer. `jaxlm COMMAND --help` shows an example.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        text, style = module.__doc__ or "", argparse.RawDescriptionHelpFormatter
+        module.add_flags(commands.add_parser(name, help=text.splitlines()[0], description=text, formatter_class=style))
+    return parser
+
+
+def run_command(argv: Sequence[str] | None = None) -> int:
+    try:
+        flags, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
+        args = make_parser().parse_args(flags, argparse.Namespace(overrides=overrides))
+        COMMANDS[args.command].run(args)
+    except (ConfigError, DataError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(["train", *sys.argv[1:]]))

@@ -1,0 +1,1 @@
+"""The transformer, as Flax NNX modules that hold parameters and name their axes."""

@@ -1,0 +1,61 @@
+"""Parameters are declared before they exist. One declaration serves initialisation, planning and restoring.
+
+Outside the model they are a flat dict of arrays, one for each layer and logical matrix, under names such as
+`layers.0.attention.query.weight`.
+"""
+
+import functools
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+Params = dict[str, Array]
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]  # logical axes, from the table in parallel/axes.py
+    mean: float = 0.0
+    std: float = 0.0
+
+
+def declare(*, mean: float = 0.0, std: float = 0.0, **sizes: int) -> nnx.Param[Any]:
+    """A parameter with no value yet: `declare(width=512, mlp=2048, std=0.02)`."""
+    return nnx.Param(ParamSpec(tuple(sizes.values()), tuple(sizes), mean, std))
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")  # the last key is the Param's own `value`
+
+
+def param_specs(model: nnx.Module) -> dict[str, ParamSpec]:
+    return {_name(path): spec for path, spec in jax.tree.leaves_with_path(model)}
+
+
+def bind(model: Module, params: Mapping[str, Array]) -> Module:
+    """A copy of a declared model that holds these values."""
+    return jax.tree.map_with_path(lambda path, _: params[_name(path)], model)
+
+
+def init_params(specs: Mapping[str, ParamSpec], seed: int, shardings: Mapping[str, jax.sharding.Sharding]) -> Params:
+    """Each value depends on the seed and its name alone: not on the mesh, nor on which other parameters exist."""
+    return {
+        name: _draw(jnp.uint32(seed), jnp.uint32(zlib.crc32(name.encode())), spec, shardings[name])
+        for name, spec in specs.items()
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))  # one compile for all the layers
+def _draw(seed: Array, name_hash: Array, spec: ParamSpec, sharding: jax.sharding.Sharding) -> Array:
+    value = jnp.full(spec.shape, spec.mean, jnp.float32)
+    if spec.std:
+        value += spec.std * jax.random.normal(jax.random.fold_in(jax.random.key(seed), name_hash), spec.shape)
+    return jax.lax.with_sharding_constraint(value, sharding)

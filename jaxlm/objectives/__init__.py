@@ -1,0 +1,1 @@
+"""A model with its loss, for each task."""

@@ -1,0 +1,1 @@
+"""Fast kernels, each beside a plain reference."""

@@ -1,0 +1,64 @@
+"""Causal grouped-query attention: the plain reference, cuDNN's fused kernel, and the choice of kernel."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.schema import ModelConfig
+from jaxlm.ops.blocked_attention import blocked_attention
+
+Queries = Float[Array, "batch seq heads dim"]
+Keys = Float[Array, "batch seq kv_heads dim"]
+Segments = Int[Array, "batch seq"] | None
+Kernel = Callable[[Queries, Keys, Keys, Segments], Queries]
+
+
+def same_segment(segments: Int[Array, "batch seq"]) -> Bool[Array, "batch 1 seq seq"]:
+    return segments[:, None, :, None] == segments[:, None, None, :]
+
+
+def reference_attention(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
+    _, length, heads, dim = q.shape
+    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * dim**-0.5
+    visible = jnp.tri(length, dtype=bool)
+    if segments is not None:
+        visible = visible & same_segment(segments)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible).astype(v.dtype), v)
+
+
+def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
+    if segments is None:
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+    length = q.shape[1]
+    if length % 2:  # cuDNN takes a mask only at even lengths; no real token can see one added at the end
+        q, k, v, segments = (jnp.concatenate([x, x[:, -1:]], axis=1) for x in (q, k, v, segments))
+    mask = same_segment(segments)
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")[:, :length]
+
+
+KERNELS: dict[str, Kernel] = {"cudnn": cudnn_attention, "blocked": blocked_attention, "reference": reference_attention}
+
+
+def cudnn_obstacle(model: ModelConfig, compute: str, platform: str) -> str | None:
+    """Why cuDNN cannot take this model. A compile without a GPU does not ask cuDNN, so we check here."""
+    if platform != "gpu":
+        return f"it needs a GPU, and the target is a {platform.upper()}"
+    if compute == "float32":
+        return "it needs precision.compute to be bfloat16 or float16"
+    if model.head_dim % 8 or model.head_dim > 256:
+        return f"it needs model.head_dim ({model.head_dim}) to be a multiple of 8, and at most 256"
+    return None
+
+
+def choose_kernel(model: ModelConfig, compute: str, platform: str) -> str:
+    obstacle = cudnn_obstacle(model, compute, platform)
+    if model.attention == "cudnn" and obstacle:
+        raise ConfigError(f"model.attention is cudnn, but {obstacle}. Set model.attention to auto.")
+    if model.attention == "auto":
+        return "blocked" if obstacle else "cudnn"
+    return model.attention

@@ -1,0 +1,99 @@
+"""Causal attention in blocks, for any device: it skips the blocks above the diagonal and stores no scores.
+
+Both passes loop over pairs of a query block and a key block. The forward pass keeps a running softmax; the backward
+pass makes each block of probabilities again from the saved log of their sum.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Float, Int
+
+BLOCK = 128
+MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN; a later block then outweighs it wholly
+
+# The rows of a query block are the tokens of every head that shares one key head.
+QueryBlocks = Float[Array, "blocks batch kv_heads rows dim"]
+KeyBlocks = Float[Array, "blocks batch kv_heads block dim"]
+SegmentBlocks = Int[Array, "blocks batch block"] | None
+
+
+def blocked_attention(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+    batch, length, heads, dim = q.shape
+    kv_heads = k.shape[2]
+    blocks = -(-length // BLOCK)
+    block = -(-length // blocks)
+
+    def split(x: Array) -> Array:
+        # Padding comes after every real token, so the causal mask hides it.
+        x = jnp.pad(x, [(0, 0), (0, blocks * block - length)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(batch, blocks, block, *x.shape[2:]).swapaxes(0, 1)
+
+    def by_head(x: Array) -> Array:
+        return split(x).swapaxes(2, 3).reshape(blocks, batch, kv_heads, -1, dim)
+
+    out = _attend(by_head(q), by_head(k), by_head(v), None if segments is None else split(segments))
+    out = out.reshape(blocks, batch, heads, block, dim).transpose(1, 0, 3, 2, 4)
+    return out.reshape(batch, -1, heads, dim)[:, :length]
+
+
+def _product(equation: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+
+
+def _scores(q: QueryBlocks, k: KeyBlocks, segments: SegmentBlocks, i: Array, j: Array) -> Array:
+    (rows, dim), block = q.shape[-2:], k.shape[-2]
+    scores = _product("bhqd,bhkd->bhqk", q[i], k[j]) * dim**-0.5
+    visible = (i * block + np.arange(rows) % block)[:, None] >= j * block + np.arange(block)
+    if segments is not None:
+        visible = visible & (jnp.tile(segments[i], rows // block)[:, None, :, None] == segments[j][:, None, None, :])
+    return jnp.where(visible, scores, MASKED)
+
+
+def _pairs(blocks: int) -> tuple[Array, Array]:
+    rows, columns = np.tril_indices(blocks)
+    return jnp.asarray(rows), jnp.asarray(columns)
+
+
+def _forward(q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, segments: SegmentBlocks) -> tuple[Array, tuple]:
+    def visit(carry: tuple[Array, Array, Array], pair: tuple[Array, Array]) -> tuple[tuple[Array, Array, Array], None]:
+        (out, top, total), (i, j) = carry, pair
+        scores = _scores(q, k, segments, i, j)
+        new_top = jnp.maximum(top[i], scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_top), jnp.exp(top[i] - new_top)
+        out = out.at[i].set(out[i] * fade + _product("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[j]))
+        total = total.at[i].set(total[i] * fade + weights.sum(-1, keepdims=True))
+        return (out, top.at[i].set(new_top), total), None
+
+    column = jnp.zeros((*q.shape[:-1], 1))
+    (out, top, total), _ = lax.scan(visit, (jnp.zeros(q.shape), column + MASKED, column), _pairs(len(q)))
+    out, log_total = checkpoint_name(((out / total).astype(q.dtype), top + jnp.log(total)), "attention")
+    return out, (q, k, v, segments, out, log_total)
+
+
+def _backward(saved: tuple, d_out: QueryBlocks) -> tuple[Array, Array, Array, None]:
+    q, k, v, segments, out, log_total = saved
+    mean_grad = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
+
+    def visit(carry: tuple[Array, Array, Array], pair: tuple[Array, Array]) -> tuple[tuple[Array, Array, Array], None]:
+        (dq, dk, dv), (i, j) = carry, pair
+        weights = jnp.exp(_scores(q, k, segments, i, j) - log_total[i])
+        d_weights = _product("bhqd,bhkd->bhqk", d_out[i], v[j])
+        d_scores = (weights * (d_weights - mean_grad[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
+        dq = dq.at[i].set(dq[i] + _product("bhqk,bhkd->bhqd", d_scores, k[j]))
+        dk = dk.at[j].set(dk[j] + _product("bhqk,bhqd->bhkd", d_scores, q[i]))
+        dv = dv.at[j].set(dv[j] + _product("bhqk,bhqd->bhkd", weights.astype(q.dtype), d_out[i]))
+        return (dq, dk, dv), None
+
+    (dq, dk, dv), _ = lax.scan(visit, (jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape)), _pairs(len(q)))
+    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
+
+
+@jax.custom_vjp
+def _attend(q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, segments: SegmentBlocks) -> QueryBlocks:
+    return _forward(q, k, v, segments)[0]
+
+
+_attend.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Schedules, parameter groups and optimizers, as optax transforms."""

@@ -1,0 +1,54 @@
+"""Communication along a logical axis, for code that sees one device's shard inside `shard_map`.
+
+Outside `shard_map`, or where the table does not split the axis, each of these does nothing.
+"""
+
+import functools
+
+import jax
+from jax import Array, lax
+
+from jaxlm.parallel.axes import MESH_AXIS
+
+
+def mesh_axis(axis: str) -> str | None:
+    """The mesh axis that splits `axis` here and now."""
+    mesh, name = jax.sharding.get_abstract_mesh(), MESH_AXIS[axis]
+    return name if name in mesh.manual_axes and mesh.shape[name] > 1 else None
+
+
+def shard_start(axis: str, local_size: int) -> Array | int:
+    """The index, along the whole axis, of this device's first element."""
+    name = mesh_axis(axis)
+    return lax.axis_index(name) * local_size if name else 0
+
+
+def max_over(x: Array, axis: str) -> Array:
+    name = mesh_axis(axis)
+    return lax.pmax(lax.stop_gradient(x), name) if name else lax.stop_gradient(x)
+
+
+def sum_over(x: Array, axis: str) -> Array:
+    """Adds the shards' partial results. Each of them then gets the sum's gradient as it is."""
+    name = mesh_axis(axis)
+    return _sum(x, name) if name else x
+
+
+def share_over(x: Array, axis: str) -> Array:
+    """Marks a value that every shard of `axis` uses, so that its gradient is the sum of theirs."""
+    name = mesh_axis(axis)
+    return _share(x, name) if name else x
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _sum(x: Array, name: str) -> Array:
+    return lax.psum(x, name)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _share(x: Array, name: str) -> Array:
+    return x
+
+
+_sum.defvjp(lambda x, name: (lax.psum(x, name), None), lambda name, _, grad: (grad,))
+_share.defvjp(lambda x, name: (x, None), lambda name, _, grad: (lax.psum(grad, name),))

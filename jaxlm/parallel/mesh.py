@@ -1,0 +1,32 @@
+"""Arranges devices as a mesh."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxlm.config.schema import MeshConfig
+from jaxlm.parallel.axes import DATA, MESH_AXIS, TENSOR
+
+BATCH_SPEC = PartitionSpec(MESH_AXIS["batch"])
+
+
+def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
+    # The tensor axis varies fastest, so that its devices are neighbours on one host.
+    grid = np.array(devices).reshape(config.data, config.tensor)
+    return Mesh(grid, (DATA, TENSOR), axis_types=(AxisType.Auto,) * 2)
+
+
+def target_platform(mesh: Mesh) -> str:
+    """`gpu` or `cpu`: where the step will run, which need not be where it is compiled."""
+    platform = mesh.devices.flat[0].platform
+    return "gpu" if platform == "cuda" else platform
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def batch_sharding(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, BATCH_SPEC)

@@ -1,0 +1,36 @@
+"""Settings of the whole process, made before JAX first touches a device."""
+
+import os
+
+import jax
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.paths import cache_folder
+
+# JAX's default is 0.75. A tenth of an 80 GB card is left for NCCL's buffers and the CUDA context.
+MEMORY_SHARE = 0.9
+MEMORY_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+def memory_share() -> float:
+    """The share of a GPU's memory that a run gets."""
+    for name in MEMORY_SHARE_VARIABLES:
+        if value := os.environ.get(name):
+            try:
+                return float(value)
+            except ValueError:
+                raise ConfigError(f"{name} must be a number such as 0.9, not {value!r}.") from None
+    return MEMORY_SHARE
+
+
+def all_devices() -> list[jax.Device]:
+    if not any(os.environ.get(name) for name in MEMORY_SHARE_VARIABLES):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(MEMORY_SHARE)
+    return jax.devices()
+
+
+def use_compile_cache() -> None:
+    """Keeps compiled programs on disk, unless the user has arranged that already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

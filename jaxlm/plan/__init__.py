@@ -1,0 +1,1 @@
+"""A run's size, memory and time, known before it starts."""

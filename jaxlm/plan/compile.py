@@ -1,0 +1,63 @@
+"""Compiles the real train step for H100s on a machine that has none."""
+
+import importlib.util
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.schema import Config
+from jaxlm.parallel.mesh import batch_sharding
+from jaxlm.plan.hardware import HOST_DEVICES
+from jaxlm.step.state import Setup
+from jaxlm.step.steps import make_train_step
+
+
+# XLA's description of an H100 SXM. Without the version fields it would quietly use older kernels.
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 26 }
+gpu_device_info {
+  name: "NVIDIA H100 80GB HBM3"
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  driver_version: "12.9.0" runtime_version: "12.9.0" compile_time_toolkit_version: "12.9.0" dnn_version: "9.26.0"
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  device_memory_size: 85000000000 memory_bandwidth: 3350000000000 l2_cache_size: 52428800
+  device_interconnect_info { active_links: 18 }
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+}
+"""
+# Keeps the calls to cuDNN without consulting it, so its workspace is not counted.
+WITHOUT_LIBRARIES = {"xla_gpu_experimental_disable_binary_libraries": True}
+
+
+def can_compile() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+def described_devices(count: int) -> list[Any]:
+    if not can_compile():
+        raise ConfigError('Compiling for H100 needs the plan extra. In a checkout, run: pip install ".[plan]"')
+    per_host = min(count, HOST_DEVICES)
+    topology = f"1x{-(-count // per_host)}x{per_host}"
+    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology=topology).devices[:count]
+
+
+def abstract_batch(setup: Setup) -> dict[str, jax.ShapeDtypeStruct]:
+    config = setup.config
+    types = {"inputs": jnp.int32, "targets": jnp.int32, "weights": jnp.float32}
+    types |= {"segment_ids": jnp.int32} if config.data.isolate_documents else {}
+    shape, sharding = (config.train.global_batch, config.data.seq_len), batch_sharding(setup.mesh)
+    return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, dtype in types.items()}
+
+
+def compile_for_h100(config: Config, devices: int) -> jax.stages.Compiled:
+    setup = Setup(config, described_devices(devices))
+    traced = jax.jit(make_train_step(setup), donate_argnums=0).trace(setup.abstract_state(), abstract_batch(setup))
+    return traced.lower(lowering_platforms=("cuda",)).compile(compiler_options=WITHOUT_LIBRARIES)

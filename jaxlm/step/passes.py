@@ -1,0 +1,84 @@
+"""Runs the model over a global batch: on every replica, one micro-batch after another.
+
+The model runs inside one `shard_map`, where each device sees its own shard and every collective is written out.
+So the weights are gathered once a step and the gradients reduced exactly when the ZeRO stage says.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxlm.config.errors import DataError
+from jaxlm.model.params import Params
+from jaxlm.objectives.causal_lm import Batch
+from jaxlm.ops.cross_entropy import Losses
+from jaxlm.parallel.axes import DATA
+from jaxlm.parallel.mesh import BATCH_SPEC
+from jaxlm.step.state import Setup
+
+
+def normalised(setup: Setup, batch: Batch, scale: Array | float) -> tuple[Batch, Array]:
+    """The batch with weights that add up to `scale`, and their sum before. Sums over any split then give the mean."""
+    batch = setup.objective.checked(batch)
+    rows, replicas, micro = len(batch["weights"]), setup.config.mesh.data, setup.config.train.micro_batch or 1
+    if rows % (replicas * micro):
+        raise DataError(
+            f"The batch has {rows} sequences, which is not a multiple of train.micro_batch ({micro}) x {replicas} "
+            "data-parallel replicas. Add rows of weight 0."
+        )
+    total = batch["weights"].sum()
+    return {**batch, "weights": batch["weights"] * (scale / jnp.where(total == 0, 1, total))}, total
+
+
+def sum_over_passes(function: Callable[[Batch], Any], batch: Batch, micro_batch: int | None) -> Any:
+    """The sum of `function` over the micro-batches, accumulated in fp32."""
+    if micro_batch in (None, len(batch["weights"])):
+        return function(batch)
+    parts = {name: x.reshape(-1, micro_batch, x.shape[1]) for name, x in batch.items()}
+    function = jax.jit(function)  # traced once, for both the shapes and the loop
+    shapes = jax.eval_shape(function, {name: x[0] for name, x in parts.items()})
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), shapes)
+    return lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, parts)[0]
+
+
+def on_each_device(setup: Setup, function: Callable[[Params, Batch], Any], out_specs: Any, *args: Any) -> Any:
+    params, batch = args
+    in_specs = (setup.layout.shard_specs, BATCH_SPEC)
+    mapped = jax.shard_map(function, mesh=setup.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    # A GPU would otherwise round fp32 operands to TF32.
+    with jax.default_matmul_precision("highest" if setup.config.precision.compute == "float32" else "default"):
+        return mapped(setup.layout.to_shards(params), batch)
+
+
+def batch_loss(setup: Setup, params: Params, batch: Batch) -> Losses:
+    def local(shards: Params, batch: Batch) -> Losses:
+        weights = setup.layout.gather(shards)
+        losses = sum_over_passes(
+            lambda part: setup.objective.loss(weights, part), batch, setup.config.train.micro_batch
+        )
+        return lax.psum(losses, DATA)
+
+    return on_each_device(setup, local, PartitionSpec(), params, batch)
+
+
+def batch_gradients(setup: Setup, params: Params, batch: Batch) -> tuple[Losses, Params]:
+    """The losses, and the gradients in fp32, stored as the parameters are."""
+    layout, reduce_each_pass = setup.layout, setup.config.mesh.zero == 2
+
+    def local(shards: Params, batch: Batch) -> tuple[Losses, Params]:
+        weights = layout.gather(shards)
+
+        def one_pass(part: Batch) -> tuple[Losses, Params]:
+            losses, pull_back = jax.vjp(lambda weights: setup.objective.loss(weights, part), weights)
+            (grads,) = pull_back(Losses(total=jnp.float32(1), cross_entropy=jnp.float32(0)))
+            return losses, layout.reduce(grads) if reduce_each_pass else grads
+
+        losses, grads = sum_over_passes(one_pass, batch, setup.config.train.micro_batch)
+        return lax.psum(losses, DATA), grads if reduce_each_pass else layout.reduce(grads)
+
+    losses, grads = on_each_device(setup, local, (PartitionSpec(), layout.shard_specs), params, batch)
+    return losses, layout.from_shards(grads)

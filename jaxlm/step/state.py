@@ -1,0 +1,63 @@
+"""The training state, and the fixed parts that every step is made from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxlm.config.devices import on_devices
+from jaxlm.config.resolve import phases
+from jaxlm.config.schema import Config
+from jaxlm.model.params import Params, init_params
+from jaxlm.objectives.causal_lm import CausalLM
+from jaxlm.optim.groups import multipliers
+from jaxlm.optim.loss_scale import Scaler, init_scaler
+from jaxlm.optim.optimizer import make_optimizer
+from jaxlm.parallel.mesh import make_mesh, replicated, target_platform
+from jaxlm.step.layout import Layout
+
+
+@chex.dataclass(frozen=True, mappable_dataclass=False)
+class TrainState:
+    step: Array  # steps taken
+    params: Params
+    opt_state: optax.OptState
+    scaler: Scaler
+
+
+class Setup:
+    """A config on some devices. It holds no arrays, so it also serves devices that are only described."""
+
+    def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
+        self.config = config = on_devices(config, len(devices))
+        self.mesh = make_mesh(config.mesh, devices)
+        self.platform = target_platform(self.mesh)
+        self.objective = CausalLM(config, self.platform)
+        self.layout = Layout(self.objective.specs, config.mesh, config.precision, self.mesh)
+        scales = multipliers(config.optimizer, self.layout.shapes, config.model.layers)
+        self.optimizer = make_optimizer(config.optimizer, phases(config), scales)
+
+    def state_around(self, params: Params) -> TrainState:
+        scaler = init_scaler(self.config.precision)
+        return TrainState(step=jnp.int32(0), params=params, opt_state=self.optimizer.init(params), scaler=scaler)
+
+    def abstract_state(self) -> TrainState:
+        """Shapes and shardings. Whatever is kept under a parameter's name is stored as that parameter is."""
+
+        def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = self.layout.stored.get(getattr(path[-1], "key", ""), replicated(self.mesh))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in self.layout.shapes.items()}
+        return jax.tree.map_with_path(placed, jax.eval_shape(self.state_around, params))
+
+    def state_shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
+
+    def init_state(self) -> TrainState:
+        params = init_params(self.objective.specs, self.config.train.seed, self.layout.stored)
+        return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)(params)

@@ -1,0 +1,61 @@
+"""The train step and the evaluation step. Both are pure, and neither waits for the host."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxlm.config.resolve import phases
+from jaxlm.objectives.causal_lm import Batch
+from jaxlm.optim.loss_scale import current_scale, update_scaler
+from jaxlm.optim.schedule import rate_schedule
+from jaxlm.step.passes import batch_gradients, batch_loss, normalised
+from jaxlm.step.state import Setup, TrainState
+
+Metrics = dict[str, Array]
+TrainStep = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+EvalStep = Callable[[TrainState, Batch], Metrics]
+
+
+def make_train_step(setup: Setup) -> TrainStep:
+    config, shardings = setup.config, setup.state_shardings()
+    rate = rate_schedule(phases(config))
+
+    def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        scale = current_scale(config.precision, state.scaler)
+        batch, weight = normalised(setup, batch, scale)
+        losses, grads = jax.tree.map(lambda x: x / scale, batch_gradients(setup, state.params, batch))
+        grad_norm = optax.tree.norm(grads)
+
+        updates, opt_state = setup.optimizer.update(grads, state.opt_state, state.params, step=state.step)
+        updated = optax.apply_updates(state.params, updates), opt_state
+        # A skipped update leaves weights and moments as they were; the step, the data and the schedule move on.
+        finite = jnp.isfinite(grad_norm) & jnp.isfinite(losses.total)
+        accepted = finite & (weight != 0)
+        params, opt_state = optax.tree.where(accepted, updated, (state.params, state.opt_state))
+        scaler = update_scaler(config.precision, state.scaler, finite)
+
+        metrics = {
+            "loss": losses.cross_entropy,
+            "lr": rate(state.step),
+            "grad_norm": grad_norm,
+            "param_norm": optax.tree.norm(params),
+            "loss_scale": scale,
+            "overflow_count": scaler.overflows,
+        }
+        if config.model.z_loss:
+            metrics["z_loss"] = losses.total - losses.cross_entropy
+        state = TrainState(step=state.step + 1, params=params, opt_state=opt_state, scaler=scaler)
+        return lax.with_sharding_constraint(state, shardings), metrics
+
+    return train_step
+
+
+def make_eval_step(setup: Setup) -> EvalStep:
+    def eval_step(state: TrainState, batch: Batch) -> Metrics:
+        batch, weight = normalised(setup, batch, 1.0)
+        return {"loss": batch_loss(setup, state.params, batch).cross_entropy, "weight": weight}
+
+    return eval_step
