@@ -115,8 +115,8 @@ def take_steps(run: Run, signals: list[str]) -> dict[str, Any]:
     config, store, sharding = run.config, run.store, batch_sharding(run.setup.mesh)
     stages = {phase.start: phase.name for phase in phases(config)} if config.stages else {}
     state = run.first_state()
-    train_step = jax.jit(make_train_step(run.setup), donate_argnums=0)
-    train_step = train_step.lower(state, jax.device_put(run.batches.batch(run.start), sharding)).compile()
+    jitted = jax.jit(make_train_step(run.setup), donate_argnums=0)
+    train_step = jitted.lower(state, jax.device_put(run.batches.batch(run.start), sharding)).compile()
     eval_step = jax.jit(make_eval_step(run.setup))
     batches = run.batches.prefetched(run.start, run.stop, lambda batch: jax.device_put(batch, sharding))
     recorder = Recorder(config, run.workdir, run.start, run.stop, run.peak_tokens_per_second())

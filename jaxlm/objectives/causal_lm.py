@@ -1,6 +1,7 @@
 """Next-token prediction."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +14,7 @@ from jaxlm.ops.attention import KERNELS, choose_kernel
 from jaxlm.ops.cross_entropy import Losses, chunked_cross_entropy
 from jaxlm.parallel.collectives import share_over
 
-Batch = Mapping[str, Array]
+Batch = Mapping[str, Any]  # of JAX or NumPy arrays
 
 REQUIRED_FIELDS = ("inputs", "targets", "weights")
 OPTIONAL_FIELDS = ("segment_ids", "positions")

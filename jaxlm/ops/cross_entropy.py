@@ -5,7 +5,7 @@ costs no more products than the plain form; recomputing the logits in the backwa
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ def _forward(
         x = jnp.pad(x, [(0, -tokens % chunks)] + [(0, 0)] * (x.ndim - 1))  # with weight 0
         return x.reshape(chunks, -1, *x.shape[1:])
 
-    def visit(d_head: Head, part: tuple[Hidden, Targets, Weights]) -> tuple[Head, tuple[Losses, Hidden]]:
+    def visit(d_head: Head, part: tuple[Hidden, Targets, Weights]) -> tuple[Head, Any]:
         losses, d_hidden, d_part = _one_chunk(part[0], head, part[1], part[2], vocab_size, z_loss)
         return d_head + d_part, (losses, d_hidden)
 

@@ -14,7 +14,6 @@ from jaxlm.plan.hardware import HOST_DEVICES
 from jaxlm.step.state import Setup
 from jaxlm.step.steps import make_train_step
 
-
 # XLA's description of an H100 SXM. Without the version fields it would quietly use older kernels.
 H100 = """
 platform_name: "CUDA"

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 from jax import Array
 
 from jaxlm.config.devices import on_devices
@@ -21,8 +21,7 @@ from jaxlm.parallel.mesh import make_mesh, replicated, target_platform
 from jaxlm.step.layout import Layout
 
 
-@chex.dataclass(frozen=True, mappable_dataclass=False)
-class TrainState:
+class TrainState(struct.PyTreeNode):
     step: Array  # steps taken
     params: Params
     opt_state: optax.OptState

@@ -1,0 +1,48 @@
+# Each target sets up what it needs in $(VENV), with the newest Python on the path or under pyenv.
+PYTHON ?= $(shell sh .ci/find-python)
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: quickstart test test-slow test-h100 test-oracle lint docs
+
+quickstart: $(VENV)/.core
+	$(BIN)/python -m jaxlm.main --config=configs/quickstart.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(PYTEST) -n 2 -m "not (oracle or h100 or gpu or slow)" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m "slow and not oracle" $(ARGS)
+
+test-h100: $(VENV)/.plan
+	$(PYTEST) -n 2 -m h100 $(ARGS)
+
+# On Python 3.11, which also covers the oldest JAX that we support.
+test-oracle: .venv-oracle/.oracle
+	.venv-oracle/bin/python -m pytest -n 2 -m "oracle or oldest_jax" $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.core
+	$(BIN)/python -m jaxlm.config.reference > docs/config.md
+
+$(BIN)/python:
+	$(or $(PYTHON),$(error jaxlm needs Python 3.11 or later)) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.plan: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[dev,$*]"
+	touch $@
+
+.venv-oracle/.oracle: pyproject.toml
+	$(or $(shell sh .ci/find-python 3.11),$(error The oracle tests need Python 3.11)) -m venv .venv-oracle
+	.venv-oracle/bin/python -m pip install --quiet -e ".[dev]" torch==2.13.0 "transformers>=5"
+	touch $@

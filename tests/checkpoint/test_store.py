@@ -1,0 +1,67 @@
+import errno
+import json
+import shutil
+
+import chex
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxlm
+from jaxlm.checkpoint import store as store_module
+from jaxlm.checkpoint.store import CheckpointStore
+from jaxlm.config.errors import RunError
+from jaxlm.config.schema import CheckpointConfig
+
+pytestmark = pytest.mark.oldest_jax
+
+
+def state(value):
+    return {"params": {"layers.0.weight": jnp.full((4, 4), value, jnp.float32)}}
+
+
+def saved(folder, steps, **config):
+    store = CheckpointStore(folder, CheckpointConfig(**config))
+    for step in steps:
+        store.save(step, state(step), {})
+    store.wait()
+    return store
+
+
+def test_retention_keeps_the_newest_and_the_extra_steps(tmp_path):
+    assert saved(tmp_path / "a", [0, 1, 2, 9, 10], keep=2, extra_steps=(0, 1)).steps() == [0, 1, 9, 10]
+    assert saved(tmp_path / "b", [1, 2, 3, 4], keep=None).steps() == [1, 2, 3, 4]
+
+
+def test_a_save_holds_the_values_from_before_the_next_step_reused_their_memory(tmp_path):
+    store, big = saved(tmp_path, []), {"weight": jnp.zeros(2**24)}
+    store.save(1, big, {})
+    big = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(big)
+    store.wait()
+    assert not store.restore(1, big)["weight"].any()
+
+
+@pytest.mark.parametrize("where", ["note", "arrays"])
+@pytest.mark.parametrize("noticed_by", ["save", "close"])
+def test_a_full_disk_is_reported_and_the_only_good_checkpoint_stays(tmp_path, monkeypatch, where, noticed_by):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    store = saved(tmp_path, [1], keep=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(*((store_module, "write_whole") if where == "note" else (store.orbax._handler, "finalize")), full)
+        store.save(2, state(2), {})
+        with pytest.raises(RunError, match=r"step 2 could not be saved.*No space left.*\n.*step 1 is whole"):
+            store.save(3, state(3), {}) if noticed_by == "save" else store.close()
+    assert [path.name for path in store.folder.iterdir()] == ["1"]
+    chex.assert_trees_all_equal(saved(tmp_path, []).restore(1, state(0)), state(1))
+
+
+def test_a_newer_format_or_lost_arrays_are_refused_by_name(tmp_path):
+    store = saved(tmp_path, [1])
+    (store.folder / "1/checkpoint.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(jaxlm.DataError, match=r"format 99.*Upgrade"):
+        store.note(1)
+    shutil.rmtree(store.folder / "1/state")
+    with pytest.raises(jaxlm.DataError, match="checkpoints/1 cannot be read"):
+        store.restore(1, state(0))

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps tests out of the user's cache, and lets them share the programs that they compile."""
+    from jaxlm.parallel.process import use_compile_cache
+
+    os.environ["JAXLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    use_compile_cache()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("JAXLM_TEST_DATA"):
+        pytest.skip("JAXLM_TEST_DATA does not name the folder of public test data")
+    return Path(os.environ["JAXLM_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from tests.helpers import sentences, write_jsonl
+
+    return str(write_jsonl(tmp_path_factory.mktemp("corpus") / "sentences.jsonl", sentences(200)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("oracle"):
+        pytest.importorskip("torch", reason="the oracle tests need PyTorch: make test-oracle")
+    if item.get_closest_marker("h100"):
+        from jaxlm.plan.compile import can_compile
+
+        if not can_compile():
+            pytest.skip("compiling for H100 needs the plan extra: make test-h100")
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a GPU, and JAX_PLATFORMS=cuda,cpu")

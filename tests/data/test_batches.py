@@ -1,0 +1,162 @@
+import json
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.config.load import checked
+from jaxlm.data import samples
+from jaxlm.data.batches import TrainingBatches, held_out_batches
+from jaxlm.data.builtin import FILE_NAME
+from jaxlm.data.sources import completed
+from tests.helpers import sentences, tiny, write_jsonl
+
+
+def text_config(source, train=(), **data):
+    return tiny(data=dict(train=str(source), tokenizer="bytes") | data, train=dict(global_batch=4) | dict(train))
+
+
+def inputs(config, steps, name="inputs"):
+    batches = TrainingBatches(completed(checked(config)))
+    return np.concatenate([batches.batch(step)[name] for step in steps])
+
+
+def stream(texts):
+    return np.array([token for text in texts for token in (*text.encode(), 256)])
+
+
+def test_documents_are_packed_end_to_end_with_an_end_token(corpus):
+    batch, tokens = jaxlm.get_batch(text_config(corpus, shuffle=False), 1), stream(sentences(200))
+    assert {name: (x.shape, x.dtype) for name, x in batch.items()} == {
+        "inputs": ((4, 16), np.int32),
+        "targets": ((4, 16), np.int32),
+        "weights": ((4, 16), np.float32),
+    }
+    np.testing.assert_array_equal(batch["inputs"].ravel(), tokens[64:128])
+    np.testing.assert_array_equal(batch["targets"].ravel(), tokens[65:129])
+    assert batch["weights"].all()
+
+
+@pytest.mark.parametrize("windows", [1, 2, 63, 64, 65, 256, 257])
+def test_each_epoch_has_every_window_once_in_an_order_of_its_own(tmp_path, windows):
+    file = tmp_path / "numbers.txt"
+    file.write_text("".join(f"{i:016}" for i in range(windows)))
+    seen = [int(bytes(row.tolist())) for row in inputs(text_config(file, dict(global_batch=windows)), range(2))]
+    assert sorted(seen[:windows]) == sorted(seen[windows:]) == list(range(windows))
+    assert windows < 3 or sorted(seen[:windows]) != seen[:windows] != seen[windows:]
+
+
+def test_the_order_is_the_one_that_stored_runs_were_trained_in(tmp_path):
+    file = tmp_path / "letters.txt"
+    file.write_text("abcdefgh")
+    assert bytes(inputs(text_config(file, seq_len=1), range(4)).ravel().tolist()) == b"fdghecbagfebahdc"
+
+
+def test_a_sample_depends_on_the_seed_and_its_number_alone(corpus):
+    expected = inputs(text_config(corpus), range(6))
+    np.testing.assert_array_equal(inputs(text_config(corpus, dict(global_batch=8, micro_batch=1)), range(3)), expected)
+    np.testing.assert_array_equal(inputs(text_config(corpus), [5]), expected[20:])
+    assert (inputs(text_config(corpus, dict(seed=1)), range(6)) != expected).any()
+
+
+def test_a_resume_at_any_step_of_three_epochs_sees_the_same_batches(tmp_path):
+    config = completed(
+        checked(text_config(write_jsonl(tmp_path / "ten.jsonl", sentences(10)), dict(steps=None, epochs=3)))
+    )
+    steps = config.train.steps
+    assert steps == -(-3 * ((len(stream(sentences(10))) - 1) // 16) // 4)
+    unbroken = list(TrainingBatches(config).prefetched(0, steps, dict))
+    for stop in range(1, steps):
+        np.testing.assert_equal(list(TrainingBatches(config).prefetched(stop, steps, dict)), unbroken[stop:])
+
+
+def test_sample_numbers_may_pass_2_to_the_32(corpus):
+    for config in (text_config(corpus), tiny(train=dict(global_batch=4))):
+        far = inputs(config, [1_250_000_000, 1_250_000_000 - 2**30])  # 5e9 samples, and 2^32 fewer
+        assert len({row.tobytes() for row in far}) == 8
+
+
+def test_a_stage_that_returns_to_a_source_goes_on_where_it_stopped(corpus, tmp_path):
+    other, config = write_jsonl(tmp_path / "z.jsonl", ["z" * 99]), text_config(corpus)
+    plain = inputs(config, range(4))
+    config.stages = (dict(name="a", steps=2), dict(name="b", steps=2, data=dict(train=other)), dict(name="c", steps=2))
+    np.testing.assert_array_equal(inputs(config, [0, 1, 4, 5]), plain)
+    assert set(inputs(config, [2, 3]).ravel()) == {ord("z")}
+
+
+def test_the_end_token_belongs_to_the_document_that_it_ends(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", ["ab", "c", "defgh"])
+    config = text_config(file, seq_len=8, isolate_documents=True)
+    assert jaxlm.get_batch(config, 0)["segment_ids"][0].tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
+
+
+def test_an_end_token_of_id_0_is_not_taken_for_padding():
+    sample = samples.as_sample(np.array([5, 6, 0]), 8, None)
+    assert sample["targets"][sample["weights"] > 0].tolist() == [6, 0]
+
+
+@pytest.mark.parametrize(
+    ("texts", "held"), [(sentences(50), stream(sentences(50)[45:])), (["x" * 999], stream(["x" * 99]))]
+)
+def test_the_split_holds_out_the_last_documents_and_counts_each_token_once(tmp_path, texts, held):
+    config = checked(text_config(write_jsonl(tmp_path / "a.jsonl", texts), split="9,1"))
+    batches = held_out_batches(config, None)
+    np.testing.assert_array_equal(np.concatenate([b["targets"][b["weights"] > 0] for b in batches]), held[1:])
+    assert sum(batches.count_bytes(batch) for batch in batches) == np.sum(held[1:] != 256)
+    assert len(TrainingBatches(config).samples[config.data.train]) == (len(stream(texts)) - len(held) - 1) // 16
+
+
+def test_builtin_is_python_and_a_runs_own_copy_comes_first(tmp_path):
+    config = checked(tiny(data=dict(train="builtin", seq_len=512)))
+    assert b"def " in TrainingBatches(config).batch(0)["inputs"].astype(np.uint8).tobytes()
+    (tmp_path / FILE_NAME).write_text(json.dumps({"text": "q" * 9999}))
+    assert (TrainingBatches(config, tmp_path).batch(0)["inputs"] == ord("q")).all()
+
+
+def test_an_id_outside_the_vocabulary_is_caught_at_the_start_or_in_its_batch(tmp_path, monkeypatch):
+    file = tmp_path / "a.txt"
+    file.write_text("a" * 100 + "é" + "a" * 100)
+    config = text_config(file, shuffle=False)
+    config.model.vocab_size = 128
+    message = r"a.txt has the token id 195 at position 100, outside model.vocab_size \(128\)"
+    with pytest.raises(jaxlm.DataError, match=message):
+        jaxlm.get_batch(config, 0)
+    monkeypatch.setattr(samples, "SAMPLES_CHECKED_FIRST", 1)
+    jaxlm.get_batch(config, 0)
+    with pytest.raises(jaxlm.DataError, match=message):
+        jaxlm.get_batch(config, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", None, "No file matches .*a.txt"),
+        ("a.txt", b"", "a.txt is empty"),
+        ("a.txt", b"short", r"a.txt is too short: it has 6 tokens.*data.seq_len"),
+        ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2 is not valid UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', "a.jsonl, line 3 is not JSON"),
+        ("a.jsonl", b'{"title": "a", "story": "b"}', r"a.jsonl, line 1.*title.*story.*data.text_field"),
+    ],
+)
+def test_bad_data_names_the_file(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(jaxlm.DataError, match=message):
+        jaxlm.get_batch(text_config(tmp_path / name), 0)
+
+
+def test_raw_text_without_a_tokenizer_suggests_one(corpus):
+    with pytest.raises(jaxlm.ConfigError, match=r"data.tokenizer=marin-community/marin-tokenizer"):
+        jaxlm.get_batch(jaxlm.load_config("d1536_L16", {"data.train": corpus}), 0)
+
+
+def test_a_folder_and_a_glob_are_read_in_order_and_a_changed_file_afresh(tmp_path):
+    (tmp_path / "b.txt").write_text("b" * 40)
+    (tmp_path / ".hidden.txt").write_text("no")
+    write_jsonl(tmp_path / "a.jsonl", [{"content": "a" * 40}])
+    for source in (tmp_path, tmp_path / "[ab].*"):
+        np.testing.assert_array_equal(
+            inputs(text_config(source, shuffle=False), [0]).ravel(), stream(["a" * 40, "b" * 23])[:64]
+        )
+    (tmp_path / "b.txt").write_text("c" * 40)
+    assert inputs(text_config(tmp_path, shuffle=False), [0])[-1, -1] == ord("c")

@@ -1,0 +1,103 @@
+"""Each fast kernel against its plain reference, gradients included."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.config.load import checked
+from jaxlm.config.schema import RopeScaling
+from jaxlm.ops.attention import KERNELS, choose_kernel, reference_attention
+from jaxlm.ops.cross_entropy import chunked_cross_entropy, reference_cross_entropy
+from jaxlm.ops.embedding import embed
+from jaxlm.ops.rotary import rotate, rotation
+from tests.helpers import assert_close, tiny
+
+pytestmark = pytest.mark.oldest_jax
+
+
+def normal(*shapes, dtype=jnp.float32):
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.normal(size=shape), dtype) for shape in shapes]
+
+
+def with_gradients(function, *args):
+    def run(*args):
+        out, pull_back = jax.vjp(function, *args)
+        return out, pull_back(normal(out.shape, dtype=jnp.bfloat16)[0].astype(out.dtype))
+
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(run)(*args)
+
+
+def in_fp32(*arrays):
+    return [x.astype(jnp.float32) for x in arrays]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "tolerance"),
+    [
+        ("blocked", jnp.float32, 1e-5),
+        ("blocked", jnp.bfloat16, 2e-2),
+        pytest.param("cudnn", jnp.bfloat16, 2e-2, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(("length", "kv_heads", "packed"), [(7, 4, False), (512, 2, False), (601, 1, True)])
+def test_attention_matches_its_reference(kernel, dtype, tolerance, length, kv_heads, packed):
+    qkv = normal((2, length, 4, 16), *[(2, length, kv_heads, 16)] * 2, dtype=dtype)
+    segments = np.stack([np.arange(length) // 290, np.arange(length) > 0]).astype(np.int32) if packed else None
+    expected = with_gradients(lambda *qkv: reference_attention(*qkv, segments), *in_fp32(*qkv))
+    assert_close(with_gradients(lambda *qkv: KERNELS[kernel](*qkv, segments), *qkv), expected, tolerance)
+
+
+@pytest.mark.parametrize(("chunk", "z_loss"), [(64, 0.0), (10, 0.1), (8, 0.0)])
+def test_chunked_cross_entropy_matches_its_reference(chunk, z_loss):
+    hidden, head, weights = normal((37, 16), (64, 16), (37,))
+    rest = np.random.default_rng(0).integers(50, size=37), jnp.maximum(weights, 0), 50, z_loss
+    fast = with_gradients(lambda *args: chunked_cross_entropy(*args, *rest, chunk).total, hidden, head)
+    assert_close(fast, with_gradients(lambda *args: reference_cross_entropy(*args, *rest).total, hidden, head), 1e-5)
+    assert not fast[1][1][50:].any(), "the padded rows get no gradient"
+
+
+def test_cross_entropy_survives_logits_in_the_thousands():
+    hidden, head = normal((8, 16), (64, 16))
+    args = hidden * 500, head, np.arange(8), jnp.ones(8), 64, 0.0
+    assert_close(chunked_cross_entropy(*args, 4), reference_cross_entropy(*args), 1e-5)
+
+
+def test_the_embedding_matches_plain_indexing():
+    (table,), tokens = normal((20, 8)), np.random.default_rng(0).integers(15, size=(3, 11))
+    assert_close(with_gradients(lambda t: embed(t, tokens), table), with_gradients(lambda t: t[tokens], table), 1e-6)
+
+
+def test_a_common_tokens_gradient_is_not_summed_in_bf16():
+    table, tokens = jnp.zeros((4, 8), jnp.bfloat16), np.ones((1, 4096), np.int32)
+    assert jax.grad(lambda table: embed(table, tokens).astype(jnp.float32).sum())(table)[1, 0] == 4096
+
+
+def test_rotary_in_bf16_is_within_a_hundredth_of_fp64_at_position_8191():
+    x = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, (1, 8192, 1, 128)), jnp.bfloat16)
+    pairs = np.asarray(x, np.float64)[0, :, 0]
+    turned = (pairs[:, :64] + 1j * pairs[:, 64:]) * np.exp(1j * np.outer(range(8192), 5e5 ** (-np.arange(64) / 64)))
+    got = rotate(x, rotation(jnp.arange(8192)[None], 128, 5e5, RopeScaling()))[0, :, 0]
+    assert np.abs(np.asarray(got, np.float64) - np.hstack([turned.real, turned.imag])).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("platform", "compute", "head_dim", "kernel"),
+    [
+        ("gpu", "bfloat16", 128, "cudnn"),
+        ("gpu", "float32", 128, "blocked"),
+        ("gpu", "bfloat16", 20, "blocked"),
+        ("gpu", "float16", 512, "blocked"),
+        ("cpu", "bfloat16", 128, "blocked"),
+    ],
+)
+def test_the_kernel_follows_the_target_and_cudnns_limits(platform, compute, head_dim, kernel):
+    assert choose_kernel(checked(tiny(model=dict(head_dim=head_dim))).model, compute, platform) == kernel
+
+
+def test_cudnn_asked_for_by_name_is_never_replaced_in_silence():
+    with pytest.raises(jaxlm.ConfigError, match="needs a GPU"):
+        choose_kernel(checked(tiny(model=dict(attention="cudnn"))).model, "bfloat16", "cpu")

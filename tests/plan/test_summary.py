@@ -1,0 +1,62 @@
+import json
+
+import jax
+import pytest
+
+import jaxlm
+from jaxlm.config.load import shipped_names
+from jaxlm.main import run_command
+from tests.helpers import flags, tiny
+
+# GPUs, parameters and steps, as the recipes publish them.
+RECIPES = {
+    "d1152_L12": (8, 550_337_664, 44_317),
+    "d1408_L15": (8, 837_007_744, 55_125),
+    "d1536_L16": (8, 998_036_992, 38_014),
+    "d1792_L18": (8, 1_384_584_448, 40_283),
+    "d2048_L21": (8, 1_934_716_160, 56_477),
+    "d2048_L21_16gpu": (16, 1_934_716_160, 47_064),
+    "hubble_1b": (32, 1_179_486_208, 48_000),
+    "staged_adamw": (8, 998_036_992, 875_000),
+}
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*args):
+        assert run_command(["plan", "--json", *args]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_names()) - {"quickstart"}))
+def test_each_recipe_has_its_published_size_and_fits_its_gpus(plan, name):
+    devices, parameters, steps = RECIPES[name]
+    answer = plan(f"--config={name}", f"--devices={devices}")
+    assert (answer["parameters"], answer["steps"], answer["fits"]) == (parameters, steps, True)
+
+
+def test_flops_and_tokens_match_the_published_run_with_no_data_at_hand(plan):
+    answer = plan("--config=d1536_L16", "--config.data.train=/not/here", "--config.data.tokenizer=/not/here")
+    assert (round(answer["flops_per_token"] / 1e9, 3), answer["tokens"]) == (5.410, 4_982_571_008)
+
+
+def test_the_count_is_that_of_the_real_state(plan):
+    model = dict(tie_embeddings=True, qkv_bias=True)
+    params = jaxlm.init_state(tiny(model=model)).params
+    assert plan(*flags(model=model))["parameters"] == sum(x.size for x in jax.tree.leaves(params))
+
+
+@pytest.mark.parametrize("change", ["--config.train.micro_batch=32", "--config.data.seq_len=131072"])
+def test_a_run_that_does_not_fit_is_an_answer_with_flags_that_do(plan, change):
+    command = ["--config=d2048_L21", "--devices=2", change]
+    answer = plan(*command)
+    assert not answer["fits"]
+    assert answer["memory_bytes"] > answer["memory_limit_bytes"]
+    assert plan(*command, *answer["advice"].removeprefix("It would fit with ").rstrip(".").split())["fits"]
+
+
+def test_fits_is_judged_against_the_users_memory_share(plan, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.2")
+    assert not plan("--config=d1536_L16")["fits"]
