@@ -5,6 +5,8 @@ import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Tiny models spend their time compiling, and this halves it. Processes that tests start run without it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" if os.environ["JAX_PLATFORMS"] == "cpu" else "")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 

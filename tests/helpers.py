@@ -82,7 +82,7 @@ def flags(**changes):
 
 
 def environment(devices=1):
-    return {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+    return {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT), "XLA_FLAGS": ""}
 
 
 def python(*args, devices=1, cwd=None, check=True):
