@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: quickstart test test-slow test-h100 test-oracle lint docs
+.PHONY: quickstart test test-slow test-h100 test-oracle gpu lint docs
 
 quickstart: $(VENV)/.core
 	$(BIN)/python -m jaxlm.main --config=configs/quickstart.py $(ARGS)
@@ -16,11 +16,16 @@ test-slow: $(VENV)/.dev
 	$(PYTEST) -m "slow and not oracle" $(ARGS)
 
 test-h100: $(VENV)/.plan
-	$(PYTEST) -n 2 -m h100 $(ARGS)
+	$(PYTEST) -n 2 --dist=loadgroup -m h100 $(ARGS)
 
 # On Python 3.11, which also covers the oldest JAX that we support.
 test-oracle: .venv-oracle/.oracle
 	.venv-oracle/bin/python -m pytest -n 2 -m "oracle or oldest_jax" $(ARGS)
+
+# The GPU tests, the ladder's speed and memory, and a trace. Only the set-up needs the network.
+CUDA ?= cuda12
+gpu: $(VENV)/.$(CUDA)
+	$(BIN)/python benchmarks/on_gpu.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,7 +43,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.plan: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.dev $(VENV)/.plan $(VENV)/.cuda12 $(VENV)/.cuda13: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev,$*]"
 	touch $@
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import loop
+from jaxlm import launch
 from tests.helpers import environment, flags, python, rows, stored_arrays, tiny
 
 SAME = ("step", "loss", "lr", "grad_norm", "param_norm", "tokens")
@@ -73,7 +73,7 @@ def test_resuming_in_warm_up_in_decay_and_at_a_stages_edge_changes_no_bit(unbrok
 
 def test_a_run_goes_on_with_other_devices_and_layouts(unbroken, corpus, tmp_path, monkeypatch):
     for devices, stop, mesh, scan in ((4, 3, dict(zero=2), False), (2, 6, dict(tensor=2), True), (8, None, {}, False)):
-        monkeypatch.setattr(loop, "all_devices", lambda devices=devices: jax.devices()[:devices])
+        monkeypatch.setattr(launch, "all_devices", lambda devices=devices: jax.devices()[:devices])
         config = staged(corpus, stop_at=stop)
         config.mesh.update(mesh)
         config.model.scan_layers = scan
@@ -127,3 +127,17 @@ def test_a_signal_saves_and_exits_with_75_and_the_same_command_resumes(tmp_path)
     stopped = rows(tmp_path)[-1]["step"]
     assert f"checkpoint of step {stopped:,}" in python(*command, f"--config.train.stop_at={stopped + 2}").stdout
     assert [row["step"] for row in rows(tmp_path)] == list(range(1, stopped + 3))
+
+
+def test_a_second_start_compiles_no_step_and_a_trace_holds_the_chosen_steps(tmp_path):
+    script = (
+        "import jax, sys; from jaxlm.main import run_command;"
+        "jax.monitoring.register_event_listener(lambda event, **_: print(event)); run_command(sys.argv[1:])"
+    )
+    command = ["-c", script, "train", *flags(trace=dict(start=4, steps=2), eval=dict(every=3, batches=1))]
+    assert "cache_misses" in python(*command, f"--workdir={tmp_path}", "--config.train.stop_at=3").stdout
+    second = python(*command, f"--workdir={tmp_path}").stdout
+    assert (second.count("cache_misses"), second.count("cache_hits") >= 2) == (0, True)
+    trace = jax.profiler.ProfileData.from_file(str(next(tmp_path.glob("trace/**/*.xplane.pb"))))
+    events = (event for plane in trace.planes for line in plane.lines for event in line.events)
+    assert [int(dict(event.stats)["step_num"]) for event in events if event.name == "train"] == [4, 5]

@@ -60,6 +60,7 @@ def resolve(config: Config) -> Config:
     )
     check_tensor_split(config)
     check_optimizer(config)
+    compiler_overrides(config.compiler.options)
     if config.data.split is not None:
         split_shares(config.data.split)
     if config.mesh.data == 0:
@@ -183,3 +184,19 @@ def split_shares(split: str) -> list[float]:
             f"data.split ({split!r}) must be up to three shares, for training, evaluation and test, such as 969,30,1."
         )
     return [part / sum(parts) for part in (*parts, 0, 0)[:3]]
+
+
+def compiler_overrides(options: str | None) -> dict[str, bool | int | float | str]:
+    """`name=value name=value`, with each value in the type that it spells."""
+    result: dict[str, bool | int | float | str] = {}
+    for word in re.split(r"\s+|,(?=\s*-*xla_)", options or ""):
+        name, equals, text = word.lstrip("-").partition("=")
+        if word and not equals:
+            raise ConfigError(f"compiler.options has {word!r}. Write name=value, with spaces between the options.")
+        if text.lower() in ("true", "false"):
+            result[name] = text.lower() == "true"
+        elif re.fullmatch(r"-?\d+(\.\d+)?", text):
+            result[name] = float(text) if "." in text else int(text)
+        elif word:
+            result[name] = text
+    return result

@@ -189,6 +189,18 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class CompilerConfig:
+    options: str | None = setting(None, "XLA's options, over our defaults: `name=value name=value`.")
+    deterministic: bool = setting(False, "On a GPU, use only kernels that give the same bits in every run.")
+
+
+@dataclass(frozen=True)
+class TraceConfig:
+    start: int | None = setting(None, "The first step to record for XProf, in the run's `trace/`. None: none.", low=1)
+    steps: int = setting(3, "How many steps to record.", low=1)
+
+
+@dataclass(frozen=True)
 class Config:
     objective: Literal["causal_lm"] = setting("causal_lm", "The task.")
     model: ModelConfig = ModelConfig()
@@ -201,3 +213,5 @@ class Config:
     mesh: MeshConfig = MeshConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    compiler: CompilerConfig = CompilerConfig()
+    trace: TraceConfig = TraceConfig()

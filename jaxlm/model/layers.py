@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -91,5 +92,7 @@ class Block(nnx.Module):
         self.mlp = MLP(config)
 
     def __call__(self, x: Stream, context: Context) -> Stream:
-        x = x + self.attention(self.attention_norm(x), context)
-        return x + self.mlp(self.mlp_norm(x))
+        with jax.named_scope("attention"):
+            x = x + self.attention(self.attention_norm(x), context)
+        with jax.named_scope("mlp"):
+            return x + self.mlp(self.mlp_norm(x))

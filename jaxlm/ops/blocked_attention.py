@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
-BLOCK = 128
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN; a later block then outweighs it wholly
 
 # The rows of a query block are the tokens of every head that shares one key head.
@@ -23,7 +22,8 @@ SegmentBlocks = Int[Array, "blocks batch block"] | None
 def blocked_attention(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
     batch, length, heads, dim = q.shape
     kv_heads = k.shape[2]
-    blocks = -(-length // BLOCK)
+    # Small blocks waste less on the diagonal, and large ones make better products.
+    blocks = -(-length // (128 if length <= 512 else 256))
     block = -(-length // blocks)
 
     def split(x: Array) -> Array:

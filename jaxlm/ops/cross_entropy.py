@@ -5,6 +5,7 @@ costs no more products than the plain form; recomputing the logits in the backwa
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -47,22 +48,35 @@ def chunked_cross_entropy(
 def _one_chunk(
     hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float
 ) -> tuple[Losses, Hidden, Head]:
-    ids = shard_start("vocab", len(head)) + jnp.arange(len(head))
-    logits = jnp.einsum("td,vd->tv", hidden, head).astype(jnp.float32)
-    logits = jnp.where(ids < vocab_size, logits, -jnp.inf)
-    is_target = ids == targets[:, None]
-    top = max_over(logits.max(-1), "vocab")
-    log_sum = top + jnp.log(sum_over(jnp.exp(logits - top[:, None]).sum(-1), "vocab"))
-    picked = sum_over(jnp.where(is_target & (ids < vocab_size), logits, 0).sum(-1), "vocab")
+    start, rows = shard_start("vocab", len(head)), jnp.arange(len(hidden))
+    logits = jnp.einsum("td,vd->tv", hidden, head)
+    columns = jnp.where(targets < start, len(head), targets - start)  # out of range on the other shards
+    picked = sum_over(logits.at[rows, columns].get(mode="fill", fill_value=0).astype(jnp.float32), "vocab")
+    logits = jnp.where(start + jnp.arange(len(head)) < vocab_size, logits.astype(jnp.float32), -jnp.inf)
+    # A large vocabulary is shifted further, so that the sum stays within fp16's range.
+    shift = max_over(logits.max(-1), "vocab") + max(math.log(vocab_size / 2**14), 0)
+    odds = jnp.exp(logits - shift[:, None])
+    total = sum_over(odds.sum(-1), "vocab")
+    log_sum = shift + jnp.log(total)
     cross_entropy = jnp.sum(weights * (log_sum - picked))
     losses = Losses(cross_entropy + z_loss * jnp.sum(weights * log_sum**2), cross_entropy)
 
-    pull = jnp.exp(logits - log_sum[:, None]) * (1 + 2 * z_loss * log_sum[:, None])
-    d_logits = (weights[:, None] * (pull - is_target)).astype(hidden.dtype)
-    d_head = jnp.einsum("tv,td->vd", d_logits, hidden, preferred_element_type=jnp.float32)
-    return losses, d_logits @ head, d_head
+    # The logits' gradient is `odds`, corrected at the target, times a factor for each row. Giving that factor to the
+    # narrow side of each product saves a pass over the logits.
+    pull = 1 + 2 * z_loss * log_sum
+    at_target = jnp.exp(picked - shift) - total / pull
+    odds = (
+        odds.astype(hidden.dtype)
+        .at[rows, columns]
+        .set(at_target.astype(hidden.dtype), mode="drop", unique_indices=True)
+    )
+    factor = (weights * pull / total)[:, None]
+    d_hidden = jnp.einsum("tv,vd->td", odds, head, preferred_element_type=jnp.float32) * factor
+    d_head = jnp.einsum("tv,td->vd", odds, (hidden * factor).astype(hidden.dtype), preferred_element_type=jnp.float32)
+    return losses, d_hidden.astype(hidden.dtype), d_head
 
 
+@jax.named_scope("loss")
 def _forward(
     hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float, chunk: int
 ) -> tuple[Losses, tuple[Hidden, Head]]:

@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 
 from jaxlm.config.schema import RopeScaling
 
-Rotation = tuple[Float[Array, "#batch seq 1 half"], Float[Array, "#batch seq 1 half"]]  # cosines and sines
+# Cosines and signed sines, as wide as a head.
+Rotation = tuple[Float[Array, "#batch seq 1 dim"], Float[Array, "#batch seq 1 dim"]]
 
 
 def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> np.ndarray:
@@ -20,10 +21,12 @@ def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> np.ndarray
 def rotation(positions: Int[Array, "#batch seq"], head_dim: int, theta: float, scaling: RopeScaling) -> Rotation:
     # Always fp32: bf16 cannot tell position 257 from 256.
     angles = positions[..., None, None].astype(jnp.float32) * frequencies(head_dim, theta, scaling).astype(np.float32)
-    return jnp.cos(angles), jnp.sin(angles)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1)
 
 
 def rotate(x: Float[Array, "batch seq heads dim"], by: Rotation) -> Float[Array, "batch seq heads dim"]:
     cos, sin = by
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    # Swapping the halves by a reversal fuses with its neighbours; splitting and joining them would be a copy.
+    swapped = x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)
+    return (x * cos + swapped * sin).astype(x.dtype)

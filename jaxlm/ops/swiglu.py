@@ -1,9 +1,27 @@
-"""The gated activation of the MLP."""
+"""The gated activation of the MLP. It moves more bytes than anything else between the products."""
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
+def reference_swiglu(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up
+
+
+@jax.custom_vjp
 def swiglu(gate: Array, up: Array) -> Array:
-    return (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(gate.dtype)
+    """Keeps only its inputs for the backward pass, and each pass is one kernel."""
+    gate32 = gate.astype(jnp.float32)
+    return (gate32 * jax.nn.sigmoid(gate32) * up).astype(gate.dtype)
+
+
+def _backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    # Without the barrier XLA would store the forward pass's sigmoid, to spare itself the arithmetic.
+    gate, up, grad32 = (x.astype(jnp.float32) for x in lax.optimization_barrier((*saved, grad)))
+    sigmoid = jax.nn.sigmoid(gate)
+    d_gate = grad32 * up * sigmoid * (1 + gate * (1 - sigmoid))
+    return d_gate.astype(grad.dtype), (grad32 * gate * sigmoid).astype(grad.dtype)
+
+
+swiglu.defvjp(lambda gate, up: (swiglu(gate, up), (gate, up)), _backward)

@@ -1,6 +1,9 @@
 """Settings of the whole process, made before JAX first touches a device."""
 
+import ctypes
 import os
+import platform
+from pathlib import Path
 
 import jax
 
@@ -10,6 +13,9 @@ from jaxlm.config.paths import cache_folder
 # JAX's default is 0.75. A tenth of an 80 GB card is left for NCCL's buffers and the CUDA context.
 MEMORY_SHARE = 0.9
 MEMORY_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8  # from malloc.h
+LARGEST_KEPT = 2**31 - 1
 
 
 def memory_share() -> float:
@@ -26,7 +32,20 @@ def memory_share() -> float:
 def all_devices() -> list[jax.Device]:
     if not any(os.environ.get(name) for name in MEMORY_SHARE_VARIABLES):
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(MEMORY_SHARE)
+    if jax.config.values["jax_platforms"] == "cpu" or not Path("/dev/nvidiactl").exists():
+        keep_freed_memory()
     return jax.devices()
+
+
+def keep_freed_memory() -> None:
+    """XLA's CPU runtime allocates its scratch afresh in each step, and glibc would map and fault it in each time.
+
+    Only the main arena can keep large blocks, so this works best before JAX starts its threads. The user's own malloc
+    settings come first.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith(("MALLOC_", "GLIBC_TUN")) for name in os.environ):
+        for option, value in {M_ARENA_MAX: 1, M_MMAP_THRESHOLD: LARGEST_KEPT, M_TRIM_THRESHOLD: 2**31 - 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def use_compile_cache() -> None:

@@ -4,15 +4,13 @@ import importlib.util
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import topologies
 
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.schema import Config
-from jaxlm.parallel.mesh import batch_sharding
 from jaxlm.plan.hardware import HOST_DEVICES
+from jaxlm.step.compile import compile_train_step
 from jaxlm.step.state import Setup
-from jaxlm.step.steps import make_train_step
 
 # XLA's description of an H100 SXM. Without the version fields it would quietly use older kernels.
 H100 = """
@@ -48,15 +46,5 @@ def described_devices(count: int) -> list[Any]:
     return topologies.get_topology_desc(platform="cuda", target_config=H100, topology=topology).devices[:count]
 
 
-def abstract_batch(setup: Setup) -> dict[str, jax.ShapeDtypeStruct]:
-    config = setup.config
-    types = {"inputs": jnp.int32, "targets": jnp.int32, "weights": jnp.float32}
-    types |= {"segment_ids": jnp.int32} if config.data.isolate_documents else {}
-    shape, sharding = (config.train.global_batch, config.data.seq_len), batch_sharding(setup.mesh)
-    return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, dtype in types.items()}
-
-
 def compile_for_h100(config: Config, devices: int) -> jax.stages.Compiled:
-    setup = Setup(config, described_devices(devices))
-    traced = jax.jit(make_train_step(setup), donate_argnums=0).trace(setup.abstract_state(), abstract_batch(setup))
-    return traced.lower(lowering_platforms=("cuda",)).compile(compiler_options=WITHOUT_LIBRARIES)
+    return compile_train_step(Setup(config, described_devices(devices)), "cuda", **WITHOUT_LIBRARIES)

@@ -1,7 +1,10 @@
 """Finds the settings under which a run fits in memory."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import jax
 
 from jaxlm.config.devices import micro_batch, usable_meshes
 from jaxlm.config.errors import ConfigError
@@ -9,8 +12,12 @@ from jaxlm.config.resolve import divisors
 from jaxlm.config.schema import Config
 from jaxlm.plan.hardware import GIB, Hardware
 from jaxlm.plan.memory import memory_bytes, memory_parts
+from jaxlm.plan.speed import step_seconds
+from jaxlm.step.compile import compile_train_step, compiled_memory
+from jaxlm.step.state import Setup
 
 LAYOUT_KEYS = ("train.micro_batch", "train.remat", "mesh.zero", "mesh.data", "mesh.tensor")
+FORMULA_ERROR = 1.2  # on a GPU, a run this near the limit is left for the compiler to judge
 
 
 def fits(config: Config, hardware: Hardware) -> bool:
@@ -32,30 +39,34 @@ def with_micro_batch(config: Config, hardware: Hardware) -> Config:
     return next(fitting, None) or min(options, key=lambda option: memory_bytes(option, hardware.platform))
 
 
-def layouts(config: Config) -> Iterator[Config]:
-    """Every way to run the same training on the same devices, roughly from the fastest to the most frugal."""
-    for data, tensor in usable_meshes(config, config.mesh.data * config.mesh.tensor):
+def layouts(config: Config, devices: int) -> Iterator[Config]:
+    """Every way to run the same training on that many devices, roughly from the fastest to the most frugal."""
+    for data, tensor in usable_meshes(config, devices):
         for remat in ("none", "selective", "full"):
-            for zero in dict.fromkeys((config.mesh.zero, 1, 2) if data > 1 else (config.mesh.zero,)):
+            # ZeRO-0 moves as many bytes as ZeRO-1 and holds more, so it is never the answer.
+            for zero in dict.fromkeys((config.mesh.zero or 1, 1, 2) if data > 1 else (config.mesh.zero,)):
                 mesh = replace(config.mesh, data=data, tensor=tensor, zero=zero)
                 yield from micro_batches(replace(config, mesh=mesh, train=replace(config.train, remat=remat)))
 
 
-def flags_between(config: Config, other: Config) -> str:
-    def value(of: Config, key: str) -> object:
+def layout_flags(config: Config, unless_in: Config | None = None) -> str:
+    def flag(of: Config, key: str) -> str:
         section, name = key.split(".")
-        return getattr(getattr(of, section), name)
+        return f"--config.{key}={getattr(getattr(of, section), name)}"
 
     return " ".join(
-        f"--config.{key}={value(other, key)}" for key in LAYOUT_KEYS if value(other, key) != value(config, key)
+        flag(config, key) for key in LAYOUT_KEYS if not unless_in or flag(config, key) != flag(unless_in, key)
     )
 
 
-def advice(config: Config, hardware: Hardware) -> str:
-    """What to do about a run that does not fit."""
-    for option in layouts(config):
-        if fits(option, hardware):
-            return f"It would fit with {flags_between(config, option)}."
+def advice(config: Config, hardware: Hardware, needed: float) -> str:
+    """What to do about a run that needs more than a device has. The formula is scaled to agree with `needed`."""
+    room = hardware.usable_bytes * min(memory_bytes(config, hardware.platform) / needed, 1)
+    hardware = replace(hardware, usable_bytes=int(room))
+    fitting = [option for option in layouts(config, config.mesh.data * config.mesh.tensor) if fits(option, hardware)]
+    if fitting:
+        best = min(fitting, key=lambda option: step_seconds(option, hardware)) if hardware.peak_flops else fitting[0]
+        return f"It should fit with {layout_flags(best, config)}"
     shorter = replace(config, train=replace(config.train, remat="full", global_batch=config.mesh.data, micro_batch=1))
     while not fits(shorter, hardware) and shorter.data.seq_len >= 32:
         shorter = replace(shorter, data=replace(shorter.data, seq_len=shorter.data.seq_len // 2))
@@ -67,16 +78,48 @@ def advice(config: Config, hardware: Hardware) -> str:
     return (
         "No layout of this training fits on these devices. Use more of them, or try the model on less data with "
         f"--config.train.global_batch={shorter.train.global_batch} --config.data.seq_len={shorter.data.seq_len} "
-        f"{flags_between(config, shorter)}"
-    ).strip() + "."
+        f"{layout_flags(shorter, config)}"
+    ).strip()
+
+
+def too_big(config: Config, hardware: Hardware, parts: dict[str, int], label: str) -> ConfigError:
+    listed = ", ".join(f"{name.replace('_', ' ')} {size / GIB:.1f}" for name, size in parts.items() if size)
+    return ConfigError(
+        f"This run does not fit in memory: with train.micro_batch {micro_batch(config)} it needs {label} "
+        f"{sum(parts.values()) / GIB:.1f} GiB on each device ({listed}), and each {hardware.name} device has "
+        f"{hardware.usable_bytes / GIB:.1f} GiB. {advice(config, hardware, sum(parts.values()))}"
+    )
 
 
 def require_fit(config: Config, hardware: Hardware) -> None:
-    if not fits(config, hardware):
-        parts = memory_parts(config, hardware.platform)
-        listed = ", ".join(f"{name.replace('_', ' ')} {size / GIB:.1f}" for name, size in parts.items() if size)
+    parts = memory_parts(config, hardware.platform)
+    if sum(parts.values()) > hardware.usable_bytes * (FORMULA_ERROR if hardware.platform == "gpu" else 1):
+        raise too_big(config, hardware, parts, "an estimated")
+
+
+def compile_to_fit(
+    config: Config, devices: Sequence[jax.Device], hardware: Hardware, may_shrink: bool
+) -> tuple[Setup, jax.stages.Compiled]:
+    """The compiler has the last word on memory. If the micro-batch was ours to choose, smaller ones are tried."""
+    smaller = [option for option in micro_batches(config) if micro_batch(option) < micro_batch(config) and may_shrink]
+    for option in (config, *smaller):
+        setup = Setup(option, devices)
+        step = compile_train_step(setup)
+        parts = compiled_memory(step)
+        if sum(parts.values()) <= hardware.usable_bytes:
+            return setup, step
+    raise too_big(option, hardware, parts, "a compiled")
+
+
+@contextlib.contextmanager
+def advice_if_out_of_memory(config: Config, hardware: Hardware) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        way_out = advice(config, hardware, 1.1 * hardware.usable_bytes)
         raise ConfigError(
-            f"This run does not fit in memory: with train.micro_batch {micro_batch(config)} it needs an estimated "
-            f"{sum(parts.values()) / GIB:.1f} GiB on each device ({listed}), and each {hardware.name} device has "
-            f"{hardware.usable_bytes / GIB:.1f} GiB. {advice(config, hardware)}"
-        )
+            f"A device ran out of memory ({str(error).splitlines()[0][:200].rstrip('.')}). "
+            f"If no other process is using it, the run needs more than was estimated. {way_out}"
+        ) from error

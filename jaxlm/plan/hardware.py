@@ -20,21 +20,28 @@ class Hardware:
     name: str
     platform: str
     usable_bytes: int  # for each device
-    peak_flops: float | None  # dense bf16, from the maker's data sheet
+    peak_flops: float | None = None
+    bandwidth: float | None = None
 
 
-# Memory in MiB, as nvidia-smi gives it, and peak FLOP/s. All are the SXM boards.
-GPUS = {"h100": (81_559, 989.4e12), "h200": (143_771, 989.4e12), "a100": (81_920, 312e12)}
-# From part of a device's name to its peak, the more particular names first.
-PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12} | {k.upper(): v[1] for k, v in GPUS.items()}
+# From the maker's data sheets: dense bf16 FLOP/s and memory bytes/s, by part of a device's name, the more particular
+# names first. The plain names are the SXM boards.
+PEAKS = {
+    "H100 PCIe": (756e12, 2.0e12),
+    "H100 NVL": (835e12, 3.9e12),
+    "H200 NVL": (835e12, 4.8e12),
+    "H100": (989.4e12, 3.35e12),
+    "H200": (989.4e12, 4.8e12),
+    "A100": (312e12, 2.0e12),
+}
+MEBIBYTES = {"h100": 81_559, "h200": 143_771, "a100": 81_920}
 
 
 def named_hardware(name: str) -> Hardware:
-    if name.lower() not in GPUS:
-        raise ConfigError(f"--hardware must be {either(GPUS)}, not {name!r}.")
-    mebibytes, peak = GPUS[name.lower()]
-    total = mebibytes * 2**20
-    return Hardware(name.upper(), "gpu", int(min(total * memory_share(), total - NCCL_ROOM)), peak)
+    if name.lower() not in MEBIBYTES:
+        raise ConfigError(f"--hardware must be {either(MEBIBYTES)}, not {name!r}.")
+    total = MEBIBYTES[name.lower()] * 2**20
+    return Hardware(name.upper(), "gpu", int(min(total * memory_share(), total - NCCL_ROOM)), *PEAKS[name.upper()])
 
 
 def host_memory() -> int:
@@ -48,7 +55,7 @@ def host_memory() -> int:
 def hardware_of(devices: Sequence[jax.Device]) -> Hardware:
     device = devices[0]
     if device.platform == "cpu":
-        return Hardware("CPU", "cpu", host_memory() // len(devices), None)
-    peak = next((peak for part, peak in PEAKS.items() if part in device.device_kind), None)
+        return Hardware("CPU", "cpu", host_memory() // len(devices))
+    peaks = next((peaks for part, peaks in PEAKS.items() if part in device.device_kind), (None, None))
     limit = (device.memory_stats() or {}).get("bytes_limit") or 2**62  # some allocators state no limit
-    return Hardware(device.device_kind, device.platform, limit, peak)
+    return Hardware(device.device_kind, device.platform, limit, *peaks)

@@ -1,16 +1,24 @@
 """What `jaxlm plan` answers."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
-from jaxlm.config.devices import on_devices, passes
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.devices import on_devices, passes, usable_meshes
+from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import Config
 from jaxlm.optim.groups import multipliers
-from jaxlm.plan.fit import advice, fits, with_micro_batch
-from jaxlm.plan.hardware import GIB, HOST_DEVICES, Hardware
-from jaxlm.plan.memory import memory_parts
+from jaxlm.plan.collectives import count_collectives
+from jaxlm.plan.compile import compile_for_h100
+from jaxlm.plan.fit import advice, fits, layout_flags, layouts, with_micro_batch
+from jaxlm.plan.hardware import HOST_DEVICES, Hardware
+from jaxlm.plan.memory import memory_bytes, memory_parts
 from jaxlm.plan.size import count_parameters, flops_per_token, specs_of
+from jaxlm.plan.speed import speed_warnings, step_seconds, time_parts
+from jaxlm.step.compile import compiled_memory
+
+RANKED = 10
 
 
 def default_devices(config: Config) -> int:
@@ -23,15 +31,38 @@ def default_devices(config: Config) -> int:
     return config.mesh.tensor
 
 
-def summarise(config: Config, devices: int | None, hardware: Hardware) -> dict[str, Any]:
-    if devices is not None and devices < 1:
+def estimate(config: Config, hardware: Hardware) -> dict[str, Any]:
+    seconds, devices = step_seconds(config, hardware), config.mesh.data * config.mesh.tensor
+    speed = config.train.global_batch * config.data.seq_len / seconds / devices
+    return {
+        "step_seconds": seconds,
+        "step_parts": time_parts(config, hardware),
+        "tokens_per_second_per_device": speed,
+        "hours": config.train.steps * seconds / 3600,
+        "gpu_hours": config.train.steps * seconds / 3600 * devices,
+    }
+
+
+def search(config: Config, devices: int, hardware: Hardware) -> list[Config]:
+    """The layouts that fit, the fastest first; if none does, the one that comes nearest."""
+    if not usable_meshes(config, devices):
+        on_devices(config, devices)  # raises, with the batch sizes that would work
+    options = list(layouts(config, devices))
+    fitting = sorted((option for option in options if fits(option, hardware)), key=lambda o: step_seconds(o, hardware))
+    return fitting[:RANKED] or [min(options, key=lambda option: memory_bytes(option, hardware.platform))]
+
+
+def summarise(
+    config: Config, devices: int | None, hardware: Hardware, *, compiled: bool, searched: bool, hlo: Path | None
+) -> dict[str, Any]:
+    devices = default_devices(config) if devices is None else devices
+    if devices < 1:
         raise ConfigError(f"--devices must be at least 1, not {devices}.")
-    devices = devices or default_devices(config)
-    config = with_micro_batch(on_devices(config, devices), hardware)
     # Only for its check of the groups, which would otherwise first fail on the cluster.
     multipliers(config.optimizer, {n: spec.shape for n, spec in specs_of(config.model).items()}, config.model.layers)
-    parts = memory_parts(config, hardware.platform)
-    return {
+    ranking = search(config, devices, hardware) if searched else []
+    config = ranking[0] if searched else with_micro_batch(on_devices(config, devices), hardware)
+    plan: dict[str, Any] = {
         "parameters": count_parameters(config.model),
         "flops_per_token": flops_per_token(config.model, config.data.seq_len),
         "steps": config.train.steps,
@@ -39,30 +70,37 @@ def summarise(config: Config, devices: int | None, hardware: Hardware) -> dict[s
         "devices": devices,
         "hardware": hardware.name,
         "passes": passes(config),
-        "memory_bytes": sum(parts.values()),
-        "memory_parts": parts,
+        "compiled": compiled,
+        "memory_parts": memory_parts(config, hardware.platform),
+        "memory_bytes_by_formula": memory_bytes(config, hardware.platform),
         "memory_limit_bytes": hardware.usable_bytes,
-        "fits": fits(config, hardware),
-        "advice": None if fits(config, hardware) else advice(config, hardware),
+        "estimate": estimate(config, hardware),
+        "warnings": speed_warnings(config, hardware),
         "config": dataclasses.asdict(config),
     }
+    if compiled:
+        plan |= compiled_figures(config, devices, hlo)
+    plan["memory_bytes"] = peak = sum(plan["memory_parts"].values())
+    plan["fits"] = peak <= hardware.usable_bytes
+    plan["advice"] = None if plan["fits"] else advice(config, hardware, peak)
+    if searched:
+        plan["search"] = [
+            {"flags": layout_flags(o), "memory_bytes": memory_bytes(o, hardware.platform), **estimate(o, hardware)}
+            for o in ranking
+            if fits(o, hardware)
+        ]
+    return plan
 
 
-def as_text(plan: dict[str, Any]) -> str:
-    mesh, train = plan["config"]["mesh"], plan["config"]["train"]
-    layout = f"data {mesh['data']} x tensor {mesh['tensor']}, ZeRO-{mesh['zero']}"
-    batch = f"micro-batch {train['micro_batch']} x passes {plan['passes']} x replicas {mesh['data']}"
-    memory = f"{plan['memory_bytes'] / GIB:.1f} of {plan['memory_limit_bytes'] / GIB:.1f} GiB"
-    parts = {name.replace("_", " "): size for name, size in plan["memory_parts"].items() if size}
-    rows = [
-        ("Parameters", f"{plan['parameters']:,}"),
-        ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),
-        ("Steps", f"{plan['steps']:,}"),
-        ("Tokens", f"{plan['tokens']:,}"),
-        ("Devices", f"{plan['devices']} {plan['hardware']}: {layout}"),
-        ("Batch", f"{train['global_batch']} = {batch}"),
-        ("Memory per device", f"{memory} (estimated)"),
-        *((f"  {name}", f"{size / GIB:.1f} GiB") for name, size in parts.items()),
-        ("Fits", "yes" if plan["fits"] else f"no. {plan['advice']}"),
-    ]
-    return "\n".join(f"{name:<30}{value}" for name, value in rows)
+def compiled_figures(config: Config, devices: int, hlo: Path | None) -> dict[str, Any]:
+    step = compile_for_h100(config, devices)
+    text = step.as_text() or ""
+    if hlo:
+        try:
+            write_whole(hlo, text)
+        except OSError as error:
+            raise DataError(f"Cannot write {hlo}: {error.strerror}. Give another --hlo.") from None
+    working = compiled_memory(step)
+    state = {name: size for name, size in memory_parts(config, "gpu").items() if name in ("weights", "optimizer")}
+    parts = {**state, "working_memory": sum(working.values()) - sum(state.values())}
+    return {"memory_parts": parts, "collectives": count_collectives(text)}

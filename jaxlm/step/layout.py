@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
@@ -33,6 +34,7 @@ class Layout:
 
         return {name: convert(name, x) for name, x in params.items()}
 
+    @jax.named_scope("gather_weights")
     def gather(self, shards: Params) -> Params:
         """Inside `shard_map`: undoes ZeRO's split."""
 
@@ -41,6 +43,7 @@ class Layout:
 
         return {name: whole(x, self.placements[name].zero_dim) for name, x in shards.items()}
 
+    @jax.named_scope("reduce_gradients")
     def reduce(self, grads: Params) -> Params:
         """Inside `shard_map`: sums the replicas' gradients, and leaves each with the part that it stores."""
 

@@ -29,8 +29,9 @@ def make_train_step(setup: Setup) -> TrainStep:
         losses, grads = jax.tree.map(lambda x: x / scale, batch_gradients(setup, state.params, batch))
         grad_norm = optax.tree.norm(grads)
 
-        updates, opt_state = setup.optimizer.update(grads, state.opt_state, state.params, step=state.step)
-        updated = optax.apply_updates(state.params, updates), opt_state
+        with jax.named_scope("optimizer"):
+            updates, opt_state = setup.optimizer.update(grads, state.opt_state, state.params, step=state.step)
+            updated = optax.apply_updates(state.params, updates), opt_state
         # A skipped update leaves weights and moments as they were; the step, the data and the schedule move on.
         finite = jnp.isfinite(grad_norm) & jnp.isfinite(losses.total)
         accepted = finite & (weight != 0)

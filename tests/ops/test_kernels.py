@@ -12,6 +12,7 @@ from jaxlm.ops.attention import KERNELS, choose_kernel, reference_attention
 from jaxlm.ops.cross_entropy import chunked_cross_entropy, reference_cross_entropy
 from jaxlm.ops.embedding import embed
 from jaxlm.ops.rotary import rotate, rotation
+from jaxlm.ops.swiglu import reference_swiglu, swiglu
 from tests.helpers import assert_close, tiny
 
 pytestmark = pytest.mark.oldest_jax
@@ -64,6 +65,30 @@ def test_cross_entropy_survives_logits_in_the_thousands():
     hidden, head = normal((8, 16), (64, 16))
     args = hidden * 500, head, np.arange(8), jnp.ones(8), 64, 0.0
     assert_close(chunked_cross_entropy(*args, 4), reference_cross_entropy(*args), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("spread", [1e-3, 1])
+def test_cross_entropy_in_16_bits_follows_fp32_over_a_large_vocabulary(dtype, spread):
+    hidden, head = normal((16, 32), (128_256, 32), dtype=dtype)
+    head, rest = head * spread, (np.arange(16) * 999, jnp.full(16, 4.0), 128_256, 0.0)
+    fast = with_gradients(lambda *args: chunked_cross_entropy(*args, *rest, 8).total, hidden, head)
+    assert_close(
+        fast, with_gradients(lambda *a: reference_cross_entropy(*a, *rest).total, *in_fp32(hidden, head)), 2e-2
+    )
+
+
+def test_swiglu_matches_its_reference():
+    gate, up = normal((64, 32), (64, 32))
+    assert_close(with_gradients(swiglu, 9 * gate, up), with_gradients(reference_swiglu, 9 * gate, up), 1e-6)
+
+
+def test_blocked_attentions_memory_grows_linearly():
+    def scratch(length):
+        gradient = jax.jit(jax.grad(lambda *qkv: KERNELS["blocked"](*qkv, None).sum(), (0, 1, 2)))
+        return gradient.lower(*normal(*[(1, length, 2, 16)] * 3)).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(10_240) <= 10 * scratch(1024)
 
 
 def test_the_embedding_matches_plain_indexing():

@@ -1,22 +1,60 @@
 """The step as compiled for H100. These are counts, not times."""
 
+import json
 import re
+import runpy
 
 import pytest
 
 import jaxlm
+from benchmarks import compiled
 from jaxlm.config.load import checked
+from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
+from tests.helpers import python
 
 pytestmark = pytest.mark.h100
+# Tests that read the same compiled step run in the same process.
+SHARING = {"yardstick": "d1536_L16", "zero2": "d2048_L21"}
+
+
+@pytest.mark.parametrize(
+    "check", [pytest.param(name, marks=pytest.mark.xdist_group(SHARING.get(name, name))) for name in compiled.CHECKS]
+)
+def test_the_compiled_targets_hold(check, request):
+    if check == "yardstick":
+        request.getfixturevalue("shared")
+    for name, value, low, high in compiled.CHECKS[check]():
+        assert low <= value <= high, name
+
+
+@pytest.mark.xdist_group("d2048_L21")
+def test_our_count_of_collectives_agrees_with_the_yardsticks(shared):
+    hlo = compiled.step("d2048_L21").hlo
+    theirs = runpy.run_path(shared / "tools/hlo_cost.py")["Counter"](hlo).collectives
+    assert {kind: count["bytes"] for kind, count in count_collectives(hlo).items()} == pytest.approx(theirs, abs=1e3)
+
+
+@pytest.mark.parametrize("devices", [1, 12, 512])
+def test_plan_compiles_for_any_number_of_devices_and_prints_json_alone(devices, tmp_path):
+    sizes = ["--config.model.layers=1", f"--config.train.global_batch={4 * devices}", f"--devices={devices}"]
+    hlo = tmp_path / "step.hlo"
+    plan = json.loads(
+        python("-m", "jaxlm", "plan", "--config=d1536_L16", *sizes, "--compile", "--json", "--hlo", hlo).stdout
+    )
+    assert plan["fits"]
+    assert plan["memory_bytes"] == pytest.approx(plan["memory_bytes_by_formula"], rel=0.25)
+    assert ("reduce-scatter" in plan["collectives"]) == (devices > 1)
+    assert all(scope in hlo.read_text() for scope in ("attention", "mlp", "loss", "optimizer", "__cudnn$fmha"))
 
 
 def attention_calls(text):
     return [re.findall(rf'custom_call_target="__cudnn\$fmha\w*Softmax{end}"', text) for end in ("", "Backward")]
 
 
+@pytest.mark.xdist_group("d1536_L16")
 def test_d1536_compiles_for_8_h100_with_fused_attention_and_without_whole_logits():
-    text = compile_for_h100(checked(jaxlm.load_config("d1536_L16")), 8).as_text()
+    text = compiled.step("d1536_L16").hlo
     assert [len(calls) for calls in attention_calls(text)] == [16, 16]
     assert re.search(r"= \(?bf16\[.* reduce-scatter(-start)?\(", text)
     assert not re.search(r"\[(16384|4,4096),128256\]", text)

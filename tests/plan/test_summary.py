@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import pytest
@@ -54,9 +55,40 @@ def test_a_run_that_does_not_fit_is_an_answer_with_flags_that_do(plan, change):
     answer = plan(*command)
     assert not answer["fits"]
     assert answer["memory_bytes"] > answer["memory_limit_bytes"]
-    assert plan(*command, *answer["advice"].removeprefix("It would fit with ").rstrip(".").split())["fits"]
+    assert plan(*command, *answer["advice"].removeprefix("It should fit with ").split())["fits"]
 
 
 def test_fits_is_judged_against_the_users_memory_share(plan, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.2")
     assert not plan("--config=d1536_L16")["fits"]
+
+
+def test_the_search_ranks_layouts_that_fit_and_its_best_flags_give_its_plan(plan):
+    command = ["--config=d2048_L21", "--devices=16", "--config.data.seq_len=32768"]
+    searched = plan(*command, "--search")
+    speeds = [option["tokens_per_second_per_device"] for option in searched["search"]]
+    assert len(speeds) > 3
+    assert speeds == sorted(speeds, reverse=True)
+    assert all(option["memory_bytes"] <= searched["memory_limit_bytes"] for option in searched["search"])
+    assert not plan(*command)["fits"]
+    assert plan(*command, *searched.pop("search")[0]["flags"].split()) == searched
+
+
+def test_an_unset_micro_batch_is_the_largest_that_fits(plan):
+    command = ["--config=staged_adamw", "--config.train.remat=none"]
+    chosen = plan(*command, "--config.train.micro_batch=None")
+    assert chosen["fits"]
+    assert not plan(*command, f"--config.train.micro_batch={2 * chosen['config']['train']['micro_batch']}")["fits"]
+
+
+def test_times_are_labelled_as_estimates_and_a_fallback_says_what_it_costs(capsys):
+    assert run_command(["plan", "--config=d1536_L16", "--config.model.head_dim=100"]) == 0
+    text = capsys.readouterr().out
+    assert "GPU hours (an estimate)" in text
+    assert re.search(r"falls back from cuDNN.*model.head_dim \(100\).*by an estimated \d+%", text)
+
+
+def test_the_missing_plan_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setattr("jaxlm.plan.compile.can_compile", lambda: False)
+    assert run_command(["plan", "--config=d1536_L16", "--compile"]) == 2
+    assert "[plan]" in capsys.readouterr().err

@@ -1,0 +1,126 @@
+"""The targets that are counts: the train step as compiled for H100, on a machine without one.
+
+    JAXLM_TEST_DATA=... python benchmarks/compiled.py [NAME ...]
+
+It needs the plan extra, and the yardstick `tools/hlo_cost.py` from the test data. `make test-h100` holds the same
+figures to their targets.
+"""
+
+import functools
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jaxlm
+from jaxlm.config.devices import on_devices
+from jaxlm.config.load import checked
+from jaxlm.plan.collectives import count_collectives
+from jaxlm.plan.compile import compile_for_h100
+from jaxlm.plan.hardware import GIB, named_hardware
+from jaxlm.plan.memory import memory_bytes
+from jaxlm.plan.size import count_parameters
+from jaxlm.step.compile import compiled_memory
+
+GPUS = {
+    "d1152_L12": 8,
+    "d1408_L15": 8,
+    "d1536_L16": 8,
+    "d1792_L18": 8,
+    "d2048_L21": 8,
+    "d2048_L21_16gpu": 16,
+    "hubble_1b": 32,
+    "staged_adamw": 8,
+    "quickstart": 8,
+}
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    low: float = 0
+    high: float = float("inf")
+
+
+class Step(NamedTuple):
+    hlo: str
+    peak: int
+    formula: int
+    parameters: int
+
+
+@functools.cache
+def step(name: str, *overrides: tuple[str, Any]) -> Step:
+    vocabulary = {"model.vocab_size": 257} if name == "quickstart" else {}
+    config = on_devices(checked(jaxlm.load_config(name, vocabulary | dict(overrides))), GPUS[name])
+    compiled = compile_for_h100(config, GPUS[name])
+    peak = sum(compiled_memory(compiled).values())
+    return Step(compiled.as_text(), peak, memory_bytes(config, "gpu"), count_parameters(config.model))
+
+
+def yardstick() -> list[Figure]:
+    cost = runpy.run_path(os.environ["JAXLM_TEST_DATA"] + "/tools/hlo_cost.py")["cost"]
+    counted = cost(step("d1536_L16").hlo, 4 * 4096)
+    return [
+        Figure("d1536_L16 matrix GFLOP per token", counted["gemm_gflop_per_token"], 4.8, 4.85),
+        Figure("d1536_L16 other MB per token", counted["other_mb_per_token"], high=5.0),
+        Figure("d1536_L16 loops of unknown length", counted["loops_of_unknown_length"], high=0),
+        Figure("d1536_L16 peak GiB", step("d1536_L16").peak / GIB, high=28),
+        Figure("d1536_L16 yardstick tokens/s", counted["estimated_tokens_per_second"]),
+    ]
+
+
+def zero(stage: int) -> list[Figure]:
+    """Bytes over what one bf16 copy of the weights takes: an eighth goes into a gather, the whole into a reduction."""
+    compiled = step("d2048_L21") if stage == 2 else step("d2048_L21", ("mesh.zero", stage))
+    moved = {kind: c["bytes"] / (2 * compiled.parameters) for kind, c in count_collectives(compiled.hlo).items()}
+    reductions = 4 if stage == 2 else 1
+    return [
+        Figure(f"d2048_L21 ZeRO-{stage} gathers per step", 8 * moved.pop("all-gather"), 0.99, 1.1),
+        Figure(
+            f"d2048_L21 ZeRO-{stage} reductions per step",
+            moved.pop("reduce-scatter"),
+            0.99 * reductions,
+            1.1 * reductions,
+        ),
+        Figure(f"d2048_L21 ZeRO-{stage} other collectives", sum(moved.values()), high=0.001),
+    ]
+
+
+def memory(name: str) -> list[Figure]:
+    compiled = step(name)
+    return [
+        Figure(f"{name} peak GiB", compiled.peak / GIB, high=named_hardware("h100").usable_bytes / GIB),
+        Figure(f"{name} formula over peak", compiled.formula / compiled.peak, 0.8, 1.2),
+    ]
+
+
+def scaling() -> list[Figure]:
+    def peak(length: int, passes: int) -> int:
+        sizes = {"data.seq_len": length, "train.global_batch": 8 * passes, "train.micro_batch": 1, "model.layers": 2}
+        return step("d1536_L16", *sizes.items()).peak
+
+    return [
+        Figure("memory at 10 x the length", peak(40_960, 2) / peak(4096, 2), high=10),
+        Figure("memory at 10 x the micro-batches", peak(4096, 20) / peak(4096, 2), 0.98, 1.02),
+    ]
+
+
+CHECKS: dict[str, Callable[[], list[Figure]]] = {
+    "yardstick": yardstick,
+    **{name: functools.partial(memory, name) for name in GPUS},
+    "zero1": functools.partial(zero, 1),
+    "zero2": functools.partial(zero, 2),
+    "scaling": scaling,
+}
+
+if __name__ == "__main__":
+    for check in sys.argv[1:] or CHECKS:
+        for name, value, low, high in CHECKS[check]():
+            print(
+                f"{name:<44}{value:>12,.3f}  {'ok' if low <= value <= high else 'MISSED'} ({low:g} to {high:g})",
+                flush=True,
+            )

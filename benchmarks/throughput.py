@@ -1,0 +1,148 @@
+"""Times whole AdamW steps of jaxlm and of transformers' Llama, eager and under torch.compile.
+
+    python benchmarks/throughput.py [--json] [--peer_python=PATH]
+
+Each side runs in a process of its own, with the same shape and precision: bf16 products over fp32 weights, gradient
+clipping and AdamW. After warming up they take turns, so that a noisy machine slows all of them alike. Both use a
+GPU if they find one.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+MODEL = dict(vocab_size=16_384, width=384, layers=6, heads=6, kv_heads=2, mlp_width=1536)
+SHAPES = ((4, 512), (1, 2048))
+SIDES = ("jaxlm", "eager", "compiled")
+WARM_UP, STEPS_PER_TURN = 3, 2
+
+
+def jaxlm_step(tokens: np.ndarray) -> tuple[Callable[[], float], str]:
+    import jax
+
+    import jaxlm
+
+    config = jaxlm.default_config()
+    config.model.update(MODEL)
+    config.train.global_batch, config.data.seq_len = tokens[:, 1:].shape
+    devices = jax.devices()[:1]
+    state, step = jaxlm.init_state(config, devices), jax.jit(jaxlm.make_train_step(config, devices), donate_argnums=0)
+    batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": np.ones(tokens[:, 1:].shape, np.float32)}
+
+    def run() -> float:
+        nonlocal state
+        state, metrics = jax.block_until_ready(step(state, batch))
+        return float(metrics["loss"])
+
+    return run, f"jax {jax.__version__} on {devices[0].device_kind}"
+
+
+def torch_step(tokens: np.ndarray, compiled: bool) -> tuple[Callable[[], float], str]:
+    import torch
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    config = transformers.LlamaConfig(
+        vocab_size=MODEL["vocab_size"],
+        hidden_size=MODEL["width"],
+        num_hidden_layers=MODEL["layers"],
+        num_attention_heads=MODEL["heads"],
+        num_key_value_heads=MODEL["kv_heads"],
+        intermediate_size=MODEL["mlp_width"],
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    inputs, targets = (torch.tensor(x, device=device).long() for x in (tokens[:, :-1], tokens[:, 1:]))
+
+    def loss_of(inputs: Any, targets: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16):
+            return torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
+    def run() -> float:
+        loss = forward(inputs, targets)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()  # on a GPU this waits for the update too, which is ahead of it on the stream
+
+    return run, f"torch {torch.__version__}, transformers {transformers.__version__} on {device}"
+
+
+def serve(side: str, batch: int, length: int) -> None:
+    """Warms up, then times a turn for each line of standard input."""
+    tokens = np.random.default_rng(0).integers(MODEL["vocab_size"], size=(batch, length + 1), dtype=np.int32)
+    with contextlib.redirect_stdout(sys.stderr):
+        run, version = jaxlm_step(tokens) if side == "jaxlm" else torch_step(tokens, side == "compiled")
+        losses = [run() for _ in range(WARM_UP)]
+    if not losses[-1] < losses[0]:
+        sys.exit(f"{side} does not learn: {losses}")
+    print(json.dumps(version), flush=True)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        for _ in range(STEPS_PER_TURN):
+            run()
+        print(batch * length * STEPS_PER_TURN / (time.perf_counter() - began), flush=True)
+
+
+def answer(side: str, worker: subprocess.Popen[str]) -> Any:
+    line = worker.stdout.readline()
+    if not line:
+        sys.exit(f"The {side} side failed. PyTorch's needs torch and transformers: name their Python in --peer_python.")
+    return json.loads(line)
+
+
+def compare(batch: int, length: int, peer_python: str, turns: int) -> dict[str, Any]:
+    # JAX would otherwise take most of a GPU's memory before PyTorch starts.
+    env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": str(ROOT)}
+    workers, versions, speeds = {}, {}, {side: [] for side in SIDES}
+    with contextlib.ExitStack() as stack:
+        for side in SIDES:
+            python = sys.executable if side == "jaxlm" else peer_python
+            command = [python, __file__, "--serve", side, str(batch), str(length)]
+            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+            workers[side], versions[side] = stack.enter_context(worker), answer(side, worker)
+        for _ in range(turns):
+            for side, worker in workers.items():
+                time.sleep(0.3)  # until the last side's threads have stopped spinning
+                print(file=worker.stdin, flush=True)
+                speeds[side].append(answer(side, worker))
+    medians = {side: statistics.median(values) for side, values in speeds.items()}
+    ratio = medians["jaxlm"] / max(medians["eager"], medians["compiled"])
+    return {"batch": batch, "seq_len": length, "tokens_per_second": medians, "ratio": ratio, "versions": versions}
+
+
+def main() -> None:
+    oracle = ROOT / ".venv-oracle/bin/python"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--peer_python", default=str(oracle) if oracle.exists() else sys.executable)
+    parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        return serve(args.serve[0], *map(int, args.serve[1:]))
+    results = [compare(*shape, args.peer_python, args.turns) for shape in SHAPES]
+    if args.json:
+        return print(json.dumps({"ratio": [result["ratio"] for result in results], "shapes": results}))
+    for result in results:
+        speeds = ", ".join(f"{side} {speed:,.0f}" for side, speed in result["tokens_per_second"].items())
+        print(f"{result['batch']} x {result['seq_len']}: {speeds} tokens/s; ratio {result['ratio']:.2f} (target 1.2)")
+
+
+if __name__ == "__main__":
+    main()

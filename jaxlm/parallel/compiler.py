@@ -1,0 +1,39 @@
+"""Options for XLA. They go with each compile, where a bad one is an exception; in XLA_FLAGS it kills the process."""
+
+import os
+from typing import Any
+
+import jax
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.resolve import compiler_overrides
+from jaxlm.config.schema import CompilerConfig
+
+# Collectives are merged up to this size: about one layer of a 2B model in bf16. Larger ones use the links better,
+# and leave less computation to hide behind.
+COMBINED_BYTES = 2**27
+
+GPU_OPTIONS: dict[str, Any] = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_all_gather_combine_threshold_bytes": COMBINED_BYTES,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": COMBINED_BYTES,
+    "xla_gpu_all_reduce_combine_threshold_bytes": COMBINED_BYTES,
+    # Our products are large already. Merging query and key only adds copies to take them apart again.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+# No atomic sums, and no choice of kernels by timing.
+DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+
+
+def compiler_options(config: CompilerConfig, platform: str) -> dict[str, Any]:
+    """Our defaults, less any that the user has in XLA_FLAGS, then `compiler.options`."""
+    flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    defaults = {name: value for name, value in GPU_OPTIONS.items() if name not in flags and platform == "gpu"}
+    own = compiler_overrides(config.options)
+    for name, value in own.items():
+        try:
+            jax.jit(lambda: 0).lower().compile({name: value})
+        except (RuntimeError, TypeError) as error:
+            reason = str(error).removeprefix("INVALID_ARGUMENT: ").splitlines()[0].rstrip(".")
+            raise ConfigError(f"compiler.options has {name}={value}, which XLA rejects: {reason}.") from None
+    return defaults | (DETERMINISTIC_OPTIONS if config.deterministic else {}) | own

@@ -1,0 +1,41 @@
+"""A plan, for people to read."""
+
+from typing import Any
+
+from jaxlm.plan.hardware import GIB
+
+
+def as_text(plan: dict[str, Any]) -> str:
+    mesh, train, estimate = plan["config"]["mesh"], plan["config"]["train"], plan["estimate"]
+    layout = f"data {mesh['data']} x tensor {mesh['tensor']}, ZeRO-{mesh['zero']}, recomputation {train['remat']}"
+    batch = f"micro-batch {train['micro_batch']} x passes {plan['passes']} x replicas {mesh['data']}"
+    memory = f"{plan['memory_bytes'] / GIB:.1f} of {plan['memory_limit_bytes'] / GIB:.1f} GiB"
+    speed = f"{estimate['step_seconds']:.3g} s, {estimate['tokens_per_second_per_device']:,.0f} tokens/s on each GPU"
+    rows = [
+        ("Parameters", f"{plan['parameters']:,}"),
+        ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),
+        ("Steps", f"{plan['steps']:,}"),
+        ("Tokens", f"{plan['tokens']:,}"),
+        ("Devices", f"{plan['devices']} {plan['hardware']}: {layout}"),
+        ("Batch", f"{train['global_batch']} = {batch}"),
+        ("Memory per device", f"{memory} ({'compiled' if plan['compiled'] else 'estimated'})"),
+        *((f"  {name}", f"{size / GIB:.1f} GiB") for name, size in plan["memory_parts"].items() if size),
+        ("Fits", "yes" if plan["fits"] else f"no. {plan['advice']}"),
+    ]
+    if collectives := plan.get("collectives"):
+        rows.append(("Collectives per step", "what one device puts in (compiled)"))
+        rows += [(f"  {kind}", f"{c['bytes'] / 1e9:.3f} GB in {c['calls']:,} calls") for kind, c in collectives.items()]
+    rows += [
+        ("Step", f"{speed} (an estimate, not checked on a GPU)"),
+        *((f"  {name}", f"{seconds:.3f} s") for name, seconds in estimate["step_parts"].items()),
+        ("Training time", f"{estimate['hours']:,.1f} hours, {estimate['gpu_hours']:,.1f} GPU hours (an estimate)"),
+    ]
+    lines = [f"{name.replace('_', ' '):<30}{value}" for name, value in rows]
+    if ranking := plan.get("search"):
+        lines += ["", "Layouts that fit, by estimated speed:", "tokens/s/GPU    GiB  flags"]
+        lines += [
+            f"{option['tokens_per_second_per_device']:>12,.0f} {option['memory_bytes'] / GIB:>6.1f}  {option['flags']}"
+            for option in ranking
+        ]
+        lines += ["", f"Best: {ranking[0]['flags']}"]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in plan["warnings"])])

@@ -1,0 +1,28 @@
+import jax
+import pytest
+
+import jaxlm
+from jaxlm.config.schema import CompilerConfig
+from jaxlm.parallel.compiler import compiler_options
+
+pytestmark = pytest.mark.oldest_jax
+SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
+
+
+def test_xla_accepts_every_option_that_we_pass():
+    options = compiler_options(CompilerConfig(deterministic=True), "gpu")
+    assert options[SCHEDULER] is options["xla_gpu_deterministic_ops"] is True
+    assert jax.jit(lambda x: x + 1).lower(1).compile(options)(1) == 2
+
+
+def test_the_users_options_and_xla_flags_come_before_ours(monkeypatch):
+    own = CompilerConfig(f"--{SCHEDULER}=false xla_gpu_autotune_level=2,xla_gpu_enable_triton_gemm=False")
+    assert compiler_options(own, "gpu").items() >= {SCHEDULER: False, "xla_gpu_autotune_level": 2}.items()
+    monkeypatch.setenv("XLA_FLAGS", f"--{SCHEDULER}=false")
+    assert SCHEDULER not in compiler_options(CompilerConfig(), "gpu")
+
+
+@pytest.mark.parametrize("options", ["xla_gpu_nonsense=1", f"{SCHEDULER}=maybe", SCHEDULER])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(jaxlm.ConfigError, match=f"compiler.options has '?{options}"):
+        compiler_options(CompilerConfig(options), "gpu")
