@@ -32,11 +32,12 @@ def jaxlm_step(tokens: np.ndarray) -> tuple[Callable[[], float], str]:
     import jax
 
     import jaxlm
+    from jaxlm.parallel.process import all_devices
 
     config = jaxlm.default_config()
     config.model.update(MODEL)
     config.train.global_batch, config.data.seq_len = tokens[:, 1:].shape
-    devices = jax.devices()[:1]
+    devices = all_devices()[:1]  # as the loop finds them, with its settings for the process
     state, step = jaxlm.init_state(config, devices), jax.jit(jaxlm.make_train_step(config, devices), donate_argnums=0)
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": np.ones(tokens[:, 1:].shape, np.float32)}
 
@@ -131,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--peer_python", default=str(oracle) if oracle.exists() else sys.executable)
-    parser.add_argument("--turns", type=int, default=11)
+    parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:

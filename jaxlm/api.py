@@ -23,7 +23,8 @@ Devices = Sequence[jax.Device] | None
 
 
 def _setup(config: ConfigDict, devices: Devices) -> Setup:
-    return Setup(completed(checked(config)), all_devices() if devices is None else devices)
+    everything = all_devices()  # it also sets the process up
+    return Setup(completed(checked(config)), everything if devices is None else devices)
 
 
 def init_state(config: ConfigDict, devices: Devices = None) -> TrainState:

@@ -26,6 +26,18 @@ def is_costly(primitive: Any, *args: Any, **params: Any) -> Any:
 SAVED_UNDER = {"selective": is_costly, "full": jax.checkpoint_policies.nothing_saveable}
 
 
+@jax.custom_vjp
+def finish_together(values: Any) -> Any:
+    """Makes all of their gradients before any is used.
+
+    XLA would otherwise put off a block's weight gradients, and hold its recomputed activations until then.
+    """
+    return values
+
+
+finish_together.defvjp(lambda values: (values, None), lambda _, grads: (lax.optimization_barrier(grads),))
+
+
 class Table(nnx.Module):
     """A row for each token."""
 
@@ -63,5 +75,5 @@ class Transformer(nnx.Module):
             x, _ = lax.scan(lambda x, block: (apply(x, block), None), x, stacked)
         else:
             for block in self.layers:
-                x = apply(x, block)
+                x = apply(x, block) if self.remat == "none" else apply(*finish_together((x, block)))
         return self.final_norm(x)

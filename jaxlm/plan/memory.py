@@ -10,6 +10,7 @@ from jaxlm.parallel.axes import padded_shape, place
 from jaxlm.plan.size import specs_of
 
 MOMENTS = {"adamw": 2, "sgd": 0}
+KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
 
 
 def memory_parts(config: Config, platform: str) -> dict[str, int]:
@@ -32,6 +33,7 @@ def memory_parts(config: Config, platform: str) -> dict[str, int]:
         "gradient_accumulator": accumulator,
         # A pass's gradients take the room that its activations leave.
         "activations_and_gradients": max(in_flight, item * whole),
+        "kernel_scratch": KERNEL_SCRATCH if platform == "gpu" else 0,
     }
 
 

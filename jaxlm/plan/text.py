@@ -19,7 +19,7 @@ def as_text(plan: dict[str, Any]) -> str:
         ("Devices", f"{plan['devices']} {plan['hardware']}: {layout}"),
         ("Batch", f"{train['global_batch']} = {batch}"),
         ("Memory per device", f"{memory} ({'compiled' if plan['compiled'] else 'estimated'})"),
-        *((f"  {name}", f"{size / GIB:.1f} GiB") for name, size in plan["memory_parts"].items() if size),
+        *((f"  {name}", f"{size / GIB:.1f} GiB") for name, size in plan["memory_parts"].items() if size > GIB / 20),
         ("Fits", "yes" if plan["fits"] else f"no. {plan['advice']}"),
     ]
     if collectives := plan.get("collectives"):
