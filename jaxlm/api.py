@@ -11,9 +11,8 @@ from ml_collections import ConfigDict
 
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.load import checked
-from jaxlm.config.resolve import phases
 from jaxlm.data.batches import HostBatch, TrainingBatches
-from jaxlm.data.sources import completed
+from jaxlm.data.sources import Sources, completed
 from jaxlm.optim.schedule import Schedule, rate_schedule
 from jaxlm.parallel.process import all_devices
 from jaxlm.step import steps
@@ -46,13 +45,13 @@ def get_batch(config: ConfigDict, step: int) -> HostBatch:
     """The whole batch that training uses after `step` steps, as NumPy arrays."""
     if operator.index(step) < 0:
         raise ConfigError(f"get_batch takes the number of steps already taken, from 0 up, not {step}.")
-    return TrainingBatches(completed(checked(config))).batch(operator.index(step))
+    return TrainingBatches(Sources(completed(checked(config)))).batch(operator.index(step))
 
 
 def make_schedule(config: ConfigDict) -> Schedule:
     """The learning rate as a function of the steps already taken."""
     resolved = checked(config)
-    return rate_schedule(phases(completed(resolved) if resolved.train.steps is None else resolved))
+    return rate_schedule(completed(resolved) if resolved.train.steps is None else resolved)
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,22 +1,24 @@
 """Everything before the first step: the checks, the choice of micro-batch, the run folder and the compile."""
 
 import dataclasses
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxlm.checkpoint.resume import check_resumable, config_json, run_note
+from jaxlm.checkpoint.resume import check_resumable, run_note
+from jaxlm.checkpoint.run_folder import write_record
 from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import DataError
-from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import Config
-from jaxlm.data.batches import TrainingBatches, held_out_batches
+from jaxlm.config.sources import uses_builtin
+from jaxlm.data.batches import TrainingBatches
 from jaxlm.data.builtin import copy_builtin
-from jaxlm.data.sources import completed, source_names
+from jaxlm.data.held_out import held_out_batches
+from jaxlm.data.sources import Sources, completed
+from jaxlm.data.usage import describe
 from jaxlm.parallel.process import all_devices, use_compile_cache
 from jaxlm.plan.fit import compile_to_fit, fits, micro_batches, require_fit, with_micro_batch
 from jaxlm.plan.hardware import Hardware, hardware_of
@@ -52,38 +54,41 @@ class Run:
         )
         self.setup = Setup(config, self.devices)
         require_fit(config, self.hardware)
-        self.batches, self.held_out = TrainingBatches(config, workdir), held_out_batches(config, workdir)
-        if stored:
-            check_resumable(workdir, stored, self.note())
+        sources = Sources(config, workdir)
+        self.batches, self.held_out = TrainingBatches(sources), held_out_batches(sources)
         self.start = self.saved or 0
+        self.first_batch = self.batches.batch(self.start)
+        if stored:
+            check_resumable(workdir, stored, self.note(self.start))
         self.stop = min(config.train.steps, config.train.stop_at or config.train.steps)
 
     @property
     def config(self) -> Config:
         return self.setup.config
 
-    def note(self) -> dict[str, Any]:
-        return run_note(self.config, self.batches.identities())
+    def note(self, step: int) -> dict[str, Any]:
+        return run_note(self.config, self.batches.history(step))
 
     def begin(self) -> jax.stages.Compiled:
         """Opens the run folder, says what is to come, and returns the train step."""
         try:
             self.workdir.mkdir(parents=True, exist_ok=True)
-            self.write_config()
-            if "builtin" in (*source_names(self.config), self.config.data.eval):
+            write_record(self.workdir, self.config, self.batches.identities)
+            if uses_builtin(self.config):
                 copy_builtin(self.workdir)
             self.store.discard_partial()
         except OSError as error:
             raise DataError(f"Cannot write in {self.workdir}: {error.strerror}. Give another --workdir.") from None
         self.introduce()
-        self.setup, step = compile_to_fit(self.config, self.devices, self.hardware, self.chooses_micro_batch)
-        self.write_config()  # the compiler may have asked for a smaller micro-batch
+        self.setup, step = compile_to_fit(
+            self.config, self.devices, self.hardware, self.chooses_micro_batch, self.first_batch.keys()
+        )
+        write_record(
+            self.workdir, self.config, self.batches.identities
+        )  # the compiler may have asked for a smaller micro-batch
         chosen = ", chosen to fit" if self.chooses_micro_batch else ""
         log.info(f"Micro-batch {self.config.train.micro_batch}{chosen}; passes in a step: {passes(self.config)}.")
         return step
-
-    def write_config(self) -> None:
-        write_whole(self.workdir / "config.json", json.dumps(config_json(self.config), indent=1) + "\n")
 
     def introduce(self) -> None:
         config, mesh = self.config, self.config.mesh
@@ -91,8 +96,16 @@ class Run:
             f"Training {count_parameters(config.model):,} parameters for {config.train.steps:,} steps of "
             f"{config.train.global_batch} x {config.data.seq_len:,} tokens, in {self.workdir}."
         )
-        if "builtin" in source_names(config):
-            log.info("Data: builtin, the source of Python's standard library. For your own, set data.train.")
+        for usage in self.batches.usage():
+            log.info(f"Data: {describe(usage)}.")
+            if usage["path"] == "builtin":
+                log.info("builtin is the source of Python's standard library. For your own data, set data.train.")
+        documents = self.first_batch["segment_ids"].max() + 1 if "segment_ids" in self.first_batch else 1
+        if self.hardware.platform == "gpu" and documents > config.model.documents_per_row:
+            log.warning(
+                f"A sequence holds {documents} documents, more than model.documents_per_row "
+                f"({config.model.documents_per_row}), so attention takes its slower path. Raise that key."
+            )
         if config.eval.every and not self.held_out:
             log.info("There is no held-out data, so no evaluation. For one, set data.eval or data.split.")
         if not config.checkpoint.every:

@@ -9,6 +9,7 @@ import jax
 
 from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
+from jaxlm.config.sources import reports_each_source
 from jaxlm.inference.held_out import held_out_loss
 from jaxlm.launch import Run
 from jaxlm.monitor.console import show_messages
@@ -47,6 +48,7 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) ->
     stages = {phase.start: phase.name for phase in phases(config)} if config.stages else {}
     state, eval_step = run.first_state(), jit_eval_step(run.setup)
     batches = run.batches.prefetched(run.start, run.stop, lambda batch: jax.device_put(batch, sharding))
+    by_name = reports_each_source(config)
     trace = TraceWindow(config.trace, run.workdir)
     recorder = Recorder(config, run.workdir, run.start, run.stop, run.peak_tokens_per_second())
 
@@ -57,7 +59,7 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) ->
         if run.saved is not None:
             recorder.event(run.start, "resume", f"Resuming from the checkpoint of step {run.start:,}.")
         elif 0 in config.checkpoint.extra_steps:
-            store.save(0, state, run.note())
+            store.save(0, state, run.note(0))
         for step, batch in enumerate(batches, run.start + 1):
             trace.before(step, state)
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
@@ -65,13 +67,13 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) ->
             recorder.dispatched(step, metrics)
             if name := stages.get(step - 1):
                 recorder.event(step, "stage", f"Stage {name} begins at step {step:,}.", name=name)
-            if run.held_out and is_due(step, config.eval.every):
+            if run.held_out and (is_due(step, config.eval.every) or step in stages):
                 with recorder.paused():
-                    recorder.evaluation(step, held_out_loss(eval_step, state, run.held_out))
+                    recorder.evaluation(step, held_out_loss(eval_step, state, run.held_out, by_name))
             stopping = bool(signals) or step == config.train.stop_at
             if stopping or step in config.checkpoint.extra_steps or is_due(step, config.checkpoint.every):
                 with recorder.paused():
-                    store.save(step, state, run.note())
+                    store.save(step, state, run.note(step))
             store.check()
             if stopping:
                 break

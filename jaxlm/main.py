@@ -1,14 +1,15 @@
 """The entry point. `python -m jaxlm.main --config=FILE` trains, and `jaxlm COMMAND` runs any command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm.cli import plan, train
+from jaxlm.cli import inspect, plan, prepare, train
 from jaxlm.cli.flags import Parser, split_overrides
 from jaxlm.config.errors import ConfigError, DataError, RunError
 
-COMMANDS = {"train": train, "plan": plan}
+COMMANDS = {"train": train, "plan": plan, "prepare": prepare, "inspect": inspect}
 
 
 def make_parser() -> Parser:
@@ -24,12 +25,19 @@ def run_command(argv: Sequence[str] | None = None) -> int:
     try:
         flags, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         args = make_parser().parse_args(flags, argparse.Namespace(overrides=overrides))
+        if overrides and "config" not in args:
+            raise ConfigError(
+                f"jaxlm {args.command} takes no config, so --config.{next(iter(overrides))} has no effect. Leave it out."
+            )
         COMMANDS[args.command].run(args)
     except (ConfigError, DataError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunError) else 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
 

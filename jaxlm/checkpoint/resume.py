@@ -1,12 +1,11 @@
 """What a checkpoint records of its run, and whether a config may continue from it."""
 
-import dataclasses
-import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlm.checkpoint.run_folder import config_json
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.schema import Config
 
@@ -20,15 +19,13 @@ FIXED = (
     "data.seq_len",
     "data.shuffle",
     "data.split",
+    "data.order",
+    "train.ramp.",
 )
-FREE_IN_MODEL = ("model.scan_layers", "model.attention", "model.z_loss")
+FREE_IN_MODEL = ("model.scan_layers", "model.attention", "model.documents_per_row", "model.z_loss")
 UNREMARKABLE = ("train.stop_at",)
 
 log = logging.getLogger("jaxlm")
-
-
-def config_json(config: Config) -> dict[str, Any]:
-    return json.loads(json.dumps(dataclasses.asdict(config)))
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -38,7 +35,8 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def run_note(config: Config, data: list[str]) -> dict[str, Any]:
+def run_note(config: Config, data: list[Any]) -> dict[str, Any]:
+    """`data` tells the samples taken so far from any others."""
     return {"config": config_json(config), "data": data}
 
 
@@ -53,10 +51,10 @@ def check_resumable(workdir: Path, stored: Mapping[str, Any], note: Mapping[str,
             f"{workdir} holds another run: {'; '.join(refused)}. "
             "Restore those values to resume it, or give another --workdir to start afresh."
         )
-    if any(before != now for before, now in zip(stored["data"], note["data"], strict=False)):
+    if stored["data"] != note["data"]:
         raise DataError(
-            f"{workdir} was trained on other tokens than data.train ({new['data.train']}) and data.tokenizer "
-            f"({new['data.tokenizer']}) now give. Restore the data to resume, or give another --workdir."
+            f"{workdir} was trained on other tokens than the data, the mixture and data.tokenizer now give for the "
+            "steps that it has taken. Restore them to resume, or give another --workdir to start afresh."
         )
     for key, text in changes.items():
         if key not in UNREMARKABLE:

@@ -5,8 +5,10 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from jaxlm.config.batch_sizes import batch_sizes, check_ramp
 from jaxlm.config.errors import ConfigError, either
-from jaxlm.config.schema import Config, ModelConfig, ScheduleConfig, Stage
+from jaxlm.config.schema import Config, ModelConfig, ScheduleConfig, Source, Stage, TrainConfig
+from jaxlm.config.sources import check_sources, mixture_of
 
 LENGTH_KEYS = ("steps", "tokens", "samples", "epochs")
 DEFAULT_STEPS = 1000
@@ -23,7 +25,7 @@ class Phase:
     lr: float
     weight_decay: float
     schedule: ScheduleConfig
-    source: str
+    sources: tuple[Source, ...]
 
 
 def phases(config: Config) -> list[Phase]:
@@ -32,8 +34,8 @@ def phases(config: Config) -> list[Phase]:
         own = {key: value for key, value in dataclasses.asdict(stage.schedule).items() if value is not None}
         lr = config.optimizer.lr if stage.lr is None else stage.lr
         decay = config.optimizer.weight_decay if stage.weight_decay is None else stage.weight_decay
-        source = stage.data.train or config.data.train
-        result.append(Phase(stage.name, start, stage.steps, lr, decay, replace(config.schedule, **own), source))
+        schedule, sources = replace(config.schedule, **own), mixture_of(config.data, stage)
+        result.append(Phase(stage.name, start, stage.steps, lr, decay, schedule, sources))
         start += stage.steps or 0  # a length in epochs is unknown until the data is read
     return result
 
@@ -50,12 +52,14 @@ def nearest_multiples(value: int, factor: int) -> str:
 
 def resolve(config: Config) -> Config:
     """Everything that follows from the config alone. The vocabulary and a length in epochs wait for the data."""
+    check_ramp(config.train)
+    check_sources(config)
     compute = config.precision.compute
     reduce = config.precision.reduce or ("float32" if compute == "float16" else compute)
     config = replace(
         config,
         model=resolve_model(config.model),
-        train=replace(config.train, steps=run_length(config)),
+        train=with_length(config),
         precision=replace(config.precision, reduce=reduce),
     )
     check_tensor_split(config)
@@ -107,16 +111,18 @@ def resolve_model(model: ModelConfig) -> ModelConfig:
     return model
 
 
-def run_length(config: Config) -> int:
+def with_length(config: Config) -> TrainConfig:
     train = config.train
     given = [f"train.{name} ({getattr(train, name)})" for name in LENGTH_KEYS if getattr(train, name) is not None]
-    if len(given) > 1:
+    steps, samples = train.steps, -(-train.tokens // config.data.seq_len) if train.tokens else train.samples
+    if samples:
+        train = replace(train, samples=samples)
+        steps = batch_sizes(train).steps_for(samples)
+    # A config that has been resolved states its length in several units, which agree.
+    if len(given) > 1 and (
+        train.epochs or config.train.steps not in (None, steps) or config.train.samples not in (None, samples)
+    ):
         raise ConfigError(f"{' and '.join(given)} each set the run's length. Keep one, and set the rest to None.")
-    steps = train.steps
-    if train.tokens:
-        steps = -(-train.tokens // (train.global_batch * config.data.seq_len))
-    elif train.samples:
-        steps = -(-train.samples // train.global_batch)
     if config.stages:
         total = sum(stage.steps for stage in config.stages)
         if given and steps != total:
@@ -129,7 +135,7 @@ def run_length(config: Config) -> int:
         steps = DEFAULT_STEPS
     if steps is not None and steps > MAX_STEPS:
         raise ConfigError(f"train.steps would be {steps:,}, and the most is {MAX_STEPS:,}. Shorten the run.")
-    return steps
+    return replace(train, steps=steps)
 
 
 def tensor_sizes(model: ModelConfig) -> list[int]:

@@ -50,21 +50,50 @@ class ModelConfig:
     attention: Literal["auto", "cudnn", "blocked", "reference"] = setting(
         "auto", "The attention kernel. `auto` is `cudnn` on a GPU that can take the shape, and `blocked` elsewhere."
     )
+    documents_per_row: int = setting(
+        32, "The most isolated documents in a sequence that cuDNN takes. With more, attention is slower.", low=2
+    )
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str = setting(REQUIRED, "Its name in the log.")
+    path: str = setting(REQUIRED, "Given like `data.train`.")
+    weight: float = setting(1.0, "Its share of the sequences, relative to the others'.", low=0)
+    text_field: str | None = setting(None, "None: `data.text_field`.")
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    name: str = setting(REQUIRED, "Its loss is logged as `eval_loss/NAME`.")
+    path: str = setting(REQUIRED, "Given like `data.train`.")
+    text_field: str | None = setting(None, "None: `data.text_field`.")
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: str = setting("builtin", "A file, folder or glob; `builtin` (Python's standard library); or `synthetic`.")
+    train: str = setting(
+        "builtin", "A file, folder, glob or `.idx` prefix; `builtin` (Python's standard library); or `synthetic`."
+    )
     eval: str | None = setting(None, "Held-out data, given like `train`. None: the part that `split` holds out.")
+    mixture: tuple[Source, ...] = setting((), "Named sources with weights, in place of `train`.")
+    eval_sets: tuple[EvalSet, ...] = setting((), "Named held-out sets, in place of `eval`.")
     split: str | None = setting(
-        None, "Shares of `train` to train on, evaluate on and leave alone, such as `969,30,1`. Used without `eval`."
+        None, "Shares to train on, evaluate on and leave, such as `969,30,1`, unless held-out data is named."
     )
     tokenizer: str | None = setting(None, "`bytes`, a hub name, a `tokenizer.json` or its folder.")
     eod_token: str | None = setting(None, "The token that ends each document. None: the tokenizer's end token.")
-    text_field: str | None = setting(None, "The field of a JSON record that holds its text. None: the obvious one.")
+    chat_template: str | None = setting(None, "A Jinja file that renders conversations. None: the tokenizer's.")
+    text_field: str | None = setting(None, "The field of a record that holds its text. None: the obvious one.")
+    skip_bad_lines: bool = setting(False, "Pass over records that cannot be read, and count them.")
     seq_len: int = setting(256, "Tokens in a sequence.", low=1)
     shuffle: bool = setting(True, "Take the sequences in a fresh random order in each epoch.")
+    order: Literal["jaxlm", "megatron", "neox"] = setting(
+        "jaxlm", "Whose shuffling to use. The other two replay that framework's, with an index of the whole run."
+    )
     isolate_documents: bool = setting(False, "Keep attention from crossing the end of a document.")
+    reset_positions: bool = setting(False, "Count positions from 0 in each document.")
+    mask_eod_loss: bool = setting(False, "No loss where the input is the end-of-document token.")
 
 
 @dataclass(frozen=True)
@@ -98,6 +127,9 @@ class ScheduleConfig:
     decay_until: int | None = setting(None, "The step at which the rate reaches `min_lr`. None: the last.", low=1)
     decay_steps: int | None = setting(None, "Length of the fall under `wsd`. None: a fifth of `decay_until`.", low=1)
     min_lr: float = setting(0.0, "The floor of the decay.", low=0)
+    unit: Literal["steps", "samples"] = setting(
+        "steps", "What the schedule counts, and so the unit of `warmup_steps`, `decay_until` and `decay_steps`."
+    )
 
 
 @dataclass(frozen=True)
@@ -112,6 +144,8 @@ class StageSchedule:
 @dataclass(frozen=True)
 class StageData:
     train: str | None = setting(None, "None: `data.train`. A source used before goes on where it stopped.")
+    mixture: tuple[Source, ...] = setting((), "In place of the stage's `train`.")
+    eval: str | None = setting(None, "One more held-out set, named after the stage, and evaluated all through the run.")
 
 
 @dataclass(frozen=True)
@@ -125,6 +159,16 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Ramp:
+    start: int | None = setting(None, "The first batch size of a linear ramp to `train.global_batch`.", low=1)
+    increment: int | None = setting(None, "What the size grows by each time.", low=1)
+    samples: int | None = setting(None, "The sequences over which it grows.", low=1)
+    double_at: tuple[float, ...] = setting(
+        (), "In place of those: the shares of the run's sequences at which the batch doubles.", above=0, below=1
+    )
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     steps: int = setting(
         None, "The run's length. None: from `tokens`, `samples`, `epochs` or `stages`, or 1,000.", low=1
@@ -135,6 +179,10 @@ class TrainConfig:
     global_batch: int = setting(16, "Sequences in a step.", low=1)
     micro_batch: int | None = setting(
         None, "Sequences that a data-parallel replica takes in one pass. None: the largest that fits.", low=1
+    )
+    ramp: Ramp = Ramp()
+    loss_average: Literal["token", "sample"] = setting(
+        "token", "Whether each token has the same weight in the loss, or each sequence."
     )
     seed: int = setting(0, "Seeds the initialisation and the order of the data.", low=0, below=2**32)
     remat: Literal["none", "selective", "full"] = setting(
@@ -184,7 +232,7 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every: int = setting(1000, "Steps between evaluations; the last step is evaluated too. 0: never.", low=0)
+    every: int = setting(1000, "Steps between evaluations; the last step of each stage has one too. 0: never.", low=0)
     batches: int | None = setting(10, "Global batches, spread evenly over the held-out data. None: all of it.", low=1)
 
 

@@ -1,68 +1,54 @@
-"""Tokenizes raw files once, into a cache that is keyed by their content and the tokenizer."""
+"""Prepares raw files on first use, into a cache that is keyed by their content and by how they are tokenized."""
 
+import contextlib
 import hashlib
-import json
-import logging
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from jaxlm.config.errors import DataError
-from jaxlm.config.paths import cache_folder
-from jaxlm.data.indexed import token_type, write_index
-from jaxlm.data.readers import documents
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.config.paths import cache_folder, write_whole
+from jaxlm.data.decoding import blaming
+from jaxlm.data.encoding import Encoder
+from jaxlm.data.files import kind_suffix
+from jaxlm.data.indexed import beside
+from jaxlm.data.prepare import Preparation, digest, stamp
 
-FORMAT = 1
-GROUP_CHARACTERS = 2**22
-
-log = logging.getLogger("jaxlm")
+REMEMBERED_FROM = 2**24  # bytes; a smaller file is quicker to read again
 
 
 def content_hash(file: Path) -> str:
-    try:
-        with file.open("rb") as raw:
-            return hashlib.file_digest(raw, "sha256").hexdigest()
-    except OSError as error:
-        raise DataError(f"{file} cannot be read: {error.strerror}.") from None
+    """A large file is read once, and known from then on by its path, size and times."""
+    _, size, _, changed = known_as = stamp(file)
+    memo = cache_folder() / "hashes" / digest(known_as)
+    with contextlib.suppress(OSError):
+        return memo.read_text()
+    with blaming(file), file.open("rb") as raw:
+        value = hashlib.file_digest(raw, "sha256").hexdigest()
+    # A file written this very moment could be written again with no change in its times.
+    if size >= REMEMBERED_FROM and time.time_ns() - changed > 2e9:
+        with contextlib.suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(memo, value)
+    return value
 
 
-def grouped(texts: Iterable[str]) -> Iterator[list[str]]:
-    group, size = [], 0
-    for text in texts:
-        group.append(text)
-        size += len(text)
-        if size >= GROUP_CHARACTERS:
-            yield group
-            group, size = [], 0
-    yield group
-
-
-def tokenized(spec: str, files: Sequence[Path], tokenizer: Tokenizer, field: str | None) -> Path:
-    """The prefix of a `.bin/.idx` pair that holds the files' documents, each followed by the end token."""
-    identity = json.dumps([FORMAT, tokenizer.fingerprint, field, [content_hash(file) for file in files]])
-    folder = cache_folder() / "tokens" / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    if folder.is_dir():
-        return folder / "tokens"
-    log.info(f"Tokenizing {spec} with {tokenizer.name}.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        partial, dtype, lengths = Path(scratch) / "partial", token_type(tokenizer.vocab_size), []
-        partial.mkdir()
-        with (partial / "tokens.bin").open("wb") as out:
-            for group in grouped(text for file in files for text in documents(file, field) if text):
-                for ids in tokenizer.encode(group):
-                    ended = ids if len(ids) and ids[-1] == tokenizer.eod else np.append(ids, [tokenizer.eod])
-                    out.write(ended.astype(dtype).tobytes())
-                    lengths.append(len(ended))
-        if not lengths:
-            raise DataError(f"{spec} is empty: it holds no text.")
-        write_index(partial / "tokens.idx", np.array(lengths), dtype)
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # otherwise another process has just made the same
-                raise
-    return folder / "tokens"
+def cached(spec: str, files: Sequence[Path], encoder: Encoder, max_bytes: int | None = None) -> Path:
+    """The prefix of the files' pair. With `max_bytes`, larger input is refused unless the work is done already."""
+    large = max_bytes is not None and sum(stamp(file)[1] for file in files) > max_bytes
+    untokenized = DataError(f"{spec} is not tokenized yet. Train on it once, or run jaxlm prepare.")
+    if large and not all(
+        (cache_folder() / "hashes" / digest(s)).exists() for s in map(stamp, files) if s[1] >= REMEMBERED_FROM
+    ):
+        raise untokenized
+    job = Preparation(files, encoder, spec)
+    with ThreadPoolExecutor() as pool:
+        contents = list(zip(map(kind_suffix, files), pool.map(content_hash, files), strict=True))
+    prefix = cache_folder() / "tokens" / digest([job.settings, encoder.skip_bad_lines, contents])
+    is_done = beside(prefix, ".idx").exists
+    if not is_done():
+        if large:
+            raise untokenized
+        job.write(prefix, is_done)
+    return prefix

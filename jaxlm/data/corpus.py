@@ -1,7 +1,11 @@
-"""A stretch of tokenized documents, read as one stream."""
+"""Shards read as one stream of tokens, and the parts that a split cuts from it."""
 
+import bisect
+import hashlib
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,29 +16,84 @@ from jaxlm.data.indexed import Shard
 @dataclass(frozen=True)
 class Corpus:
     name: str  # what the user called it
-    identity: str  # changes when its tokens do
-    shard: Shard
-    start: int
+    shards: tuple[Shard, ...]
+    start: int  # this part of the shards' tokens
     stop: int
+
+    @classmethod
+    def whole(cls, name: str, shards: Sequence[Shard]) -> "Corpus":
+        return cls(name, tuple(shards), 0, sum(len(shard.tokens) for shard in shards))
 
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def read(self, start: int, count: int) -> np.ndarray:
-        return self.shard.tokens[self.start + start : min(self.start + start + count, self.stop)]
+    @cached_property
+    def shard_starts(self) -> list[int]:
+        return [0, *itertools.accumulate(len(shard.tokens) for shard in self.shards)]
 
-    def document_numbers(self, start: int, count: int) -> np.ndarray:
-        places = (self.start + start + np.arange(count)) * self.shard.tokens.itemsize
-        return np.searchsorted(self.shard.offsets, places, side="right")
+    @property
+    def is_chat(self) -> bool:
+        return self.shards[0].mask is not None
 
-    def split(self, split: str) -> list["Corpus"]:
-        """Runs of documents in file order; of tokens, if there are too few documents to give each part one."""
-        shares, shard = split_shares(split), self.shard
-        ends = [0, *itertools.accumulate(shares)]
-        documents = [round(end * len(shard.offsets)) for end in ends]
-        if all(b > a for (a, b), share in zip(itertools.pairwise(documents), shares, strict=True) if share):
-            starts = [int(shard.offsets[d]) // shard.tokens.itemsize for d in documents if d < len(shard.offsets)]
-            cuts = starts + [len(self)] * (len(ends) - len(starts))
+    def identity(self) -> str:
+        parts = [self.start, self.stop, *(shard.identity() for shard in self.shards)]
+        return hashlib.sha256(str(parts).encode()).hexdigest()[:32]
+
+    def spans(self, start: int, count: int) -> Iterator[tuple[Shard, slice]]:
+        at, stop = self.start + start, min(self.start + start + count, self.stop)
+        while at < stop:
+            number = bisect.bisect_right(self.shard_starts, at) - 1
+            first, end = self.shard_starts[number : number + 2]
+            yield self.shards[number], slice(at - first, min(stop, end) - first)
+            at = end
+
+    def read(self, start: int, count: int, array: str = "tokens") -> np.ndarray:
+        parts = [getattr(shard, array)[span] for shard, span in self.spans(start, count)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0, np.int32)])
+
+    def document_ends(self, start: int, count: int) -> np.ndarray:
+        """Whether each token is the last of a document, by the index."""
+        parts = []
+        for shard, span in self.spans(start, count):
+            ends, size = np.zeros(span.stop - span.start, bool), shard.tokens.itemsize
+            # NumPy's search would first copy these arrays whole, since the file does not align them.
+            sequence = bisect.bisect_right(shard.offsets, span.start * size)
+            document = bisect.bisect_left(shard.boundaries, sequence)
+            while document < len(shard.boundaries) and (end := shard.document_start(document)) <= span.stop:
+                ends[end - 1 - span.start] = True
+                document += 1
+            parts.append(ends)
+        return np.concatenate(parts)
+
+    def sequences(self) -> tuple[np.ndarray, np.ndarray]:
+        """The start and the length of each sequence, or of as much of it as lies in this part."""
+        lengths = np.concatenate([shard.lengths for shard in self.shards], dtype=np.int64)
+        ends = np.cumsum(lengths) - self.start
+        starts = ends - lengths
+        inside = (starts < len(self)) & ((ends > 0) | (starts == 0))
+        starts, ends = starts[inside].clip(0), ends[inside].clip(max=len(self))
+        return starts, ends - starts
+
+    def split(self, split: str, order: str = "jaxlm") -> list["Corpus"]:
+        """The training and evaluation parts: runs of documents in file order, or of tokens if one would get none."""
+        shares = split_shares(split)
+        # Megatron and NeoX count the index's sequences, which are the documents unless sentences were split.
+        counts = [shard.documents if order == "jaxlm" else len(shard.lengths) for shard in self.shards]
+        firsts, total = [0, *itertools.accumulate(counts)], sum(counts)
+        edges = [0, round(shares[0] * total), round((shares[0] + shares[1]) * total)]
+        if order == "neox":  # it rounds each share alone, and the training part takes up the difference
+            held, test = round(shares[1] * total), round(shares[2] * total)
+            edges = [0, total - test - held, total - test]
+
+        def token_at(edge: int) -> int:
+            number = min(bisect.bisect_right(firsts, edge), len(counts)) - 1
+            start_of = self.shards[number].document_start if order == "jaxlm" else self.shards[number].sequence_start
+            return self.shard_starts[number] + start_of(edge - firsts[number])
+
+        if edges[1] > 0 and (edges[2] > edges[1] or not shares[1] or order != "jaxlm"):
+            cuts = [token_at(edge) for edge in edges]
+        elif self.is_chat:  # a conversation is never cut
+            cuts = [token_at(edge) for edge in (0, max(min(edges[1], total - 1), 1), max(edges[2], min(2, total)))]
         else:
-            cuts = [round(end * len(self)) for end in ends]
+            cuts = [0, round(shares[0] * len(self)), round((shares[0] + shares[1]) * len(self))]
         return [replace(self, start=start, stop=stop) for start, stop in itertools.pairwise(cuts)]

@@ -1,14 +1,30 @@
-"""Megatron's `.bin/.idx` pair: raw token ids, and an index of where each sequence and document starts."""
+"""Megatron's `.bin/.idx` pair: raw token ids, and an index of where each sequence and document starts.
 
+Beside a pair that jaxlm made stand `.jaxlm.json`, a note of the tokenizer and the counts, and for conversations
+`.mask`, with one byte for each token: 1 where it is learnt.
+"""
+
+import contextlib
+import hashlib
+import json
+import resource
 import struct
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
+
+from jaxlm.config.errors import DataError
+from jaxlm.data.decoding import blaming
 
 MAGIC, VERSION = b"MMIDIDX\0\0", 1
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document boundaries
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+NOTE, NOTE_FORMAT = ".jaxlm.json", 1
+COMPANIONS = (NOTE, ".bin", ".mask", ".idx")  # in the order in which they are put in place
+CHECKED_WHOLE, CHECKED_RUNS = 2**22, 64  # a larger index is checked in that many runs of 1,024 entries
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -16,31 +32,146 @@ def token_type(vocab_size: int) -> np.dtype:
 
 
 def beside(prefix: Path, suffix: str) -> Path:
-    return prefix.with_name(prefix.name + suffix)  # `with_suffix` would cut a prefix that has a dot in it
+    """`with_suffix` would cut a prefix that has a dot in it."""
+    file, capitals = (prefix.with_name(prefix.name + ending) for ending in (suffix, suffix.upper()))
+    return capitals if capitals.exists() and not file.exists() else file
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shard:
+    prefix: Path
     tokens: np.ndarray
+    lengths: np.ndarray  # of each sequence
     offsets: np.ndarray  # of each sequence, in bytes
     boundaries: np.ndarray  # the first sequence of each document, then the number of sequences
+    mask: np.ndarray | None
+    note: dict[str, Any]
+
+    @property
+    def documents(self) -> int:
+        return len(self.boundaries) - 1
+
+    def sequence_start(self, sequence: int) -> int:
+        return int(self.offsets[sequence]) // self.tokens.itemsize if sequence < len(self.offsets) else len(self.tokens)
+
+    def document_start(self, document: int) -> int:
+        return self.sequence_start(self.boundaries[document])
+
+    def identity(self) -> str:
+        """Tells shards apart wherever they are, from their size and a few runs of their tokens."""
+        places = np.linspace(0, max(len(self.tokens) - 1024, 0), 16, dtype=np.int64)
+        sample = np.concatenate([self.tokens[place : place + 1024] for place in places]).astype("<i8")
+        return hashlib.sha256(sample.tobytes() + str((len(self.tokens), self.documents)).encode()).hexdigest()[:32]
 
 
-def write_index(file: Path, lengths: np.ndarray, dtype: np.dtype) -> None:
-    """One sequence for each document."""
+def write_index(out: IO[bytes], dtype: np.dtype, sequences: int, lengths: Callable[[], Iterator[np.ndarray]]) -> None:
+    """One sequence for each document. `lengths` gives them in runs, so that memory does not grow with their number."""
     code = next(code for code, name in TYPES.items() if np.dtype(name) == dtype)
-    offsets = (np.cumsum(lengths, dtype="<i8") - lengths) * dtype.itemsize
-    with file.open("wb") as out:
-        out.write(HEADER.pack(MAGIC, VERSION, code, len(lengths), len(lengths) + 1))
-        for part in (lengths.astype("<i4"), offsets, np.arange(len(lengths) + 1, dtype="<i8")):
-            out.write(part.tobytes())
+    out.write(HEADER.pack(MAGIC, VERSION, code, sequences, sequences + 1))
+    for run in lengths():
+        out.write(run.astype("<i4").tobytes())
+    start = 0
+    for run in lengths():
+        ends = start + np.cumsum(run, dtype="<i8")
+        out.write(((ends - run) * dtype.itemsize).tobytes())
+        start = ends[-1]
+    for first in range(0, sequences + 1, 2**16):
+        out.write(np.arange(first, min(first + 2**16, sequences + 1), dtype="<i8").tobytes())
+
+
+def mapped(file: Path, dtype: Any) -> np.ndarray:
+    with blaming(file):
+        count = file.stat().st_size // np.dtype(dtype).itemsize
+        return np.asarray(np.memmap(file, dtype, "r", shape=count)) if count else np.zeros(0, dtype)
+
+
+def allow_open_files(count: int) -> None:
+    """Each map holds a file open, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + 512:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 4 * count + 1024, hard))
+
+
+def read_note(prefix: Path) -> dict[str, Any]:
+    file = beside(prefix, NOTE)
+    if not file.exists():
+        return {}
+    try:
+        note = json.loads(file.read_bytes())
+        newer = note["format"] > NOTE_FORMAT
+        whole = newer or {"tokenizer", "vocab_size", "vocab_fingerprint", "eod", "chat", "tokens"} <= note.keys()
+    except (OSError, ValueError, KeyError, TypeError):
+        whole = newer = False
+    if newer:
+        raise DataError(f"{file} has format {note['format']}, and this jaxlm reads up to {NOTE_FORMAT}. Upgrade jaxlm.")
+    if not whole:
+        raise DataError(f"{file} is damaged. Copy it again, or run jaxlm prepare again.")
+    return note
 
 
 def read_shard(prefix: Path) -> Shard:
-    index = np.memmap(beside(prefix, ".idx"), np.uint8, "r")
-    _, _, code, sequences, boundaries = HEADER.unpack_from(index.data)
-    return Shard(
-        tokens=np.asarray(np.memmap(beside(prefix, ".bin"), TYPES[code], "r")),
+    idx, data = beside(prefix, ".idx"), beside(prefix, ".bin")
+    for file, other in ((idx, data), (data, idx)):
+        if not file.is_file():
+            raise DataError(f"{file} is missing, and {other} cannot be read without it. Keep the two together.")
+    index = mapped(idx, np.uint8)
+    if len(index) < HEADER.size or bytes(index[: len(MAGIC)]) != MAGIC:
+        raise DataError(f"{idx} is not the index of a memory-mapped Megatron data set: it does not begin with MMIDIDX.")
+    _, version, code, sequences, boundaries = HEADER.unpack_from(index.data)
+    if version != VERSION or code not in TYPES:
+        raise DataError(f"{idx} has version {version} and type {code}. jaxlm reads version 1, with integer token ids.")
+    if len(index) - HEADER.size - 8 * boundaries not in (12 * sequences, 13 * sequences):  # a mode may follow for each
+        raise DataError(f"{idx} is truncated or damaged: its {len(index):,} bytes do not hold {sequences:,} sequences.")
+
+    note = read_note(prefix)
+    shard = Shard(
+        prefix=prefix,
+        tokens=mapped(data, TYPES[code]),
+        lengths=np.frombuffer(index, "<i4", sequences, HEADER.size),
         offsets=np.frombuffer(index, "<i8", sequences, HEADER.size + 4 * sequences),
-        boundaries=np.frombuffer(index, "<i8", boundaries, HEADER.size + 12 * sequences),
+        boundaries=closed(np.frombuffer(index, "<i8", boundaries, HEADER.size + 12 * sequences), sequences),
+        mask=mapped(beside(prefix, ".mask"), np.uint8) if note.get("chat") else None,
+        note=note,
     )
+    check_index(shard, idx)
+    size, expected = (
+        data.stat().st_size,
+        int(shard.offsets[-1]) + int(shard.lengths[-1]) * shard.tokens.itemsize if sequences else 0,
+    )
+    if size != expected:
+        raise DataError(
+            f"{data} has {size:,} bytes, and {idx} describes {expected:,}. One of them is truncated, or they belong "
+            "to different data sets. Copy both again."
+        )
+    if note.get("tokens", len(shard.tokens)) != len(shard.tokens) or (
+        shard.mask is not None and len(shard.mask) != len(shard.tokens)
+    ):
+        raise DataError(f"{beside(prefix, NOTE)} or its .mask does not belong to {data}. Run jaxlm prepare again.")
+    return shard
+
+
+def closed(boundaries: np.ndarray, sequences: int) -> np.ndarray:
+    """Some writers record no documents, or leave the last one open."""
+    if len(boundaries) < 2:
+        return np.arange(sequences + 1)
+    return np.append(boundaries, sequences) if boundaries[-1] < sequences else boundaries
+
+
+def runs(count: int) -> Iterator[slice]:
+    if count <= CHECKED_WHOLE:
+        return iter([slice(None)])
+    return (slice(start, start + 1024) for start in np.linspace(0, count - 1024, CHECKED_RUNS, dtype=np.int64))
+
+
+def check_index(shard: Shard, idx: Path) -> None:
+    sequences = len(shard.lengths)
+    sound = not shard.offsets[:1].any() and shard.boundaries[0] == 0 and shard.boundaries[-1] == sequences
+    for run in runs(sequences):
+        sizes = shard.lengths[run].astype(np.int64) * shard.tokens.itemsize
+        sound = sound and (sizes >= 0).all() and np.array_equal(np.diff(shard.offsets[run]), sizes[:-1])
+    for run in runs(len(shard.boundaries)):
+        part = shard.boundaries[run]
+        sound = sound and (part[1:] >= part[:-1]).all()
+    if not sound:
+        raise DataError(f"{idx} is damaged: its offsets, lengths and document boundaries disagree. Copy it again.")

@@ -1,52 +1,87 @@
-"""Reads documents from text and JSONL files. A text file is one document."""
+"""Reads the documents in a raw file of any kind. A text file is one document, and so is each record of the others."""
 
-import codecs
-import json
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from jaxlm.config.errors import DataError
+from jaxlm.data import decoding, parquet
+from jaxlm.data.decoding import TextFile, blaming, is_valid, too_long
+from jaxlm.data.files import JSON_SUFFIXES, TEXT_SUFFIXES, kind_suffix
+from jaxlm.data.json_records import Broken, json_records, parse_line
+from jaxlm.data.records import BadRecord, Conversation, content_of, fields_to_read, no_text
 
-TEXT_FIELDS = ("text", "content", "document", "body", "raw_content")
-MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-
-
-def lines(file: Path) -> Iterator[str]:
-    with file.open("rb") as raw:
-        start = raw.read(4)
-    encoding = next((name for mark, name in MARKS.items() if start.startswith(mark)), "utf-8")
-    with file.open(encoding=encoding, errors="surrogateescape", newline="") as text:
-        for number, line in enumerate(text, 1):
-            yield valid(line, f"{file}, line {number}")
+TABLE_SUFFIXES = (".csv", ".tsv")
 
 
-def valid(text: str, place: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise DataError(f"{place} is not valid UTF-8. Convert the file, with iconv for example.") from None
-    return text
+class Document(NamedTuple):
+    place: str  # for messages
+    content: str | Iterator[str] | Conversation | BadRecord  # a text file comes in chunks, since it may be huge
 
 
-def text_of(record: Any, field: str | None, place: str) -> str:
-    if not isinstance(record, dict):
-        raise DataError(f'{place} is not a JSON object. Write each line as {{"text": "..."}}.')
-    name = field or next((name for name in TEXT_FIELDS if name in record), "text")
-    if not isinstance(record.get(name), str):
-        raise DataError(f"{place} has no text in {name!r}. Its fields are {list(record)}. Set data.text_field.")
-    return valid(record[name], place)
+def text_chunks(source: TextFile, start: str) -> Iterator[str]:
+    line, column = 1, 0
+    for chunk in itertools.chain([start], iter(source.read, "")):
+        if not is_valid(chunk):
+            line += next(i for i, text in enumerate(chunk.split("\n")) if not is_valid(text))
+            raise DataError(f"{source.file}, line {line} is not valid UTF-8. Convert the file, with iconv for example.")
+        breaks = chunk.count("\n")
+        line, column = line + breaks, len(chunk) - chunk.rfind("\n") - 1 + (0 if breaks else column)
+        if column > decoding.RECORD_LIMIT:
+            raise too_long(f"{source.file}, line {line}")
+        yield chunk
 
 
-def documents(file: Path, field: str | None) -> Iterator[str]:
-    try:
-        if file.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-            yield "".join(lines(file))
-            return
-        for number, line in enumerate(lines(file), 1):
-            if line.strip():
-                yield text_of(json.loads(line), field, f"{file}, line {number}")
-    except json.JSONDecodeError as error:
-        raise DataError(f"{file}, line {number} is not JSON: {error.msg} at column {error.colno}.") from None
-    except (OSError, UnicodeError) as error:
-        raise DataError(f"{file} cannot be read: {error}") from None
+def is_json(file: Path, start: str) -> bool:
+    """The name decides if it names a kind. Otherwise the first characters do."""
+    if kind_suffix(file) in TABLE_SUFFIXES:
+        raise DataError(f"{file} is a table, which jaxlm does not read. Save it as JSONL or Parquet.")
+    if kind_suffix(file) in (*JSON_SUFFIXES, *TEXT_SUFFIXES):
+        return kind_suffix(file) in JSON_SUFFIXES
+    opening = "".join(start[:200].split())
+    return opening.startswith(('{"', '[{"')) or isinstance(parse_line(start.partition("\n")[0]), dict)
+
+
+@dataclass
+class Reader:
+    file: Path
+    field: str | None
+    raw: IO[bytes] | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self.raw.tell() if self.raw and not self.raw.closed else 0
+
+    def __iter__(self) -> Iterator[Document]:
+        with blaming(self.file), self.file.open("rb") as raw:
+            self.raw = raw
+            if raw.peek(4).startswith(parquet.MAGIC) or self.file.suffix.lower() == ".parquet":
+                for row, record in enumerate(parquet.parquet_records(self.file, raw, self.columns), 1):
+                    yield self.document(f"{self.file}, row {row}", record)
+                return
+            source = TextFile(self.file, raw)
+            start = source.read()
+            if is_json(self.file, start):
+                for line, record in json_records(source, start):
+                    yield self.document(f"{self.file}, line {line}", record)
+            elif start:
+                yield Document(str(self.file), self.guarded(text_chunks(source, start)))
+
+    def guarded(self, chunks: Iterator[str]) -> Iterator[str]:
+        with blaming(self.file):  # the caller reads these, outside the block above
+            yield from chunks
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        if not (columns := fields_to_read(names, self.field)):
+            raise DataError(f"{self.file} {no_text(names, self.field)}.")
+        return columns
+
+    def document(self, place: str, record: Any) -> Document:
+        try:
+            return Document(
+                place, BadRecord(record.reason) if isinstance(record, Broken) else content_of(record, self.field)
+            )
+        except BadRecord as error:
+            return Document(place, error)

@@ -1,6 +1,7 @@
 """Cuts a corpus into training samples, or makes samples up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -10,23 +11,64 @@ from jaxlm.config.schema import DataConfig
 from jaxlm.data.corpus import Corpus
 
 Sample = dict[str, np.ndarray]
+Spans = Sequence[tuple[int, int]]  # starts and counts of tokens
 
 SAMPLES_CHECKED_FIRST = 256
 
 
 class Samples(Protocol):
+    """One epoch."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Sample: ...
 
 
-def as_sample(tokens: np.ndarray, length: int, segments: np.ndarray | None) -> Sample:
-    """Up to `length` + 1 tokens as inputs and targets. Padding is known by its weight, never by its id."""
-    padded = np.zeros(length + 1, np.int32)
-    padded[: len(tokens)] = tokens
-    weights = (np.arange(length) < len(tokens) - 1).astype(np.float32)
-    sample = {"inputs": padded[:-1], "targets": padded[1:], "weights": weights}
-    return sample if segments is None else {**sample, "segment_ids": segments.astype(np.int32)}
+@dataclass(frozen=True)
+class Form:
+    """What the samples of a run have in common, whatever their source."""
+
+    data: DataConfig
+    vocab_size: int
+    segments: bool  # whether samples have `segment_ids`
+    eod: int | None = None
+    tokenizer_size: int | None = None
+
+    def sample(
+        self, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, ends: np.ndarray | None, isolate: bool
+    ) -> Sample:
+        """Pads to the sequence length. Padding is known by its weight, never by its id."""
+        length, count = self.data.seq_len, len(inputs)
+        sample = {"inputs": inputs, "targets": targets, "weights": weights}
+        if count < length:
+            sample = {name: np.pad(values, (0, length - count)) for name, values in sample.items()}
+        if self.segments or self.data.reset_positions:
+            begins = np.zeros(length + 1, bool)  # the end token belongs to the document that it ends
+            begins[1 : count + 1] = False if ends is None else ends
+            if self.segments:
+                sample["segment_ids"] = np.cumsum(begins[:-1] & isolate, dtype=np.int32)
+            if self.data.reset_positions:
+                places = np.arange(length, dtype=np.int32)
+                sample["positions"] = places - np.maximum.accumulate(places * begins[:-1])
+        return sample
+
+    def checked(self, corpus: Corpus, start: int, count: int) -> np.ndarray:
+        tokens, limit = corpus.read(start, count), min(self.vocab_size, self.tokenizer_size or self.vocab_size)
+        if len(tokens) and (int(tokens.max()) >= limit or (tokens.dtype.kind == "i" and tokens.min() < 0)):
+            place = int(np.argmax((tokens.astype(np.int64) >= limit) | (tokens < 0)))
+            ((shard, span),) = corpus.spans(start + place, 1)
+            where = f"{corpus.name} has the token id {tokens[place]} at position {span.start}"
+            where += f" of {shard.prefix}.bin" * (len(corpus.shards) > 1)
+            if limit == self.tokenizer_size:
+                raise DataError(
+                    f"{where}, and data.tokenizer ({self.data.tokenizer}) has only {limit} tokens. The data was made by "
+                    "another tokenizer: set data.tokenizer to that one, or to None and set model.vocab_size."
+                )
+            raise DataError(
+                f"{where}, outside model.vocab_size ({self.vocab_size}). Set model.vocab_size to the size of the "
+                "tokenizer that made the data, or to None to take it from data.tokenizer."
+            )
+        return tokens
 
 
 def spread(total: int, count: int) -> Iterator[int]:
@@ -35,49 +77,52 @@ def spread(total: int, count: int) -> Iterator[int]:
     return (i * total // count for i in range(count))
 
 
+def check_some(samples: Samples) -> None:
+    """Finds most bad ids before the run starts. Each batch is checked again as it is read."""
+    for index in {*spread(len(samples), SAMPLES_CHECKED_FIRST), len(samples) - 1} - {-1}:
+        samples[index]
+
+
+def text_sample(corpus: Corpus, spans: Spans, form: Form) -> Sample:
+    """The spans' tokens, of which each but the first is a target."""
+    data = form.data
+    tokens = np.concatenate([form.checked(corpus, *span) for span in spans], dtype=np.int32)
+    weights, ends = np.ones(len(tokens) - 1, np.float32), None
+    if data.isolate_documents or data.reset_positions or data.mask_eod_loss:
+        by_index = np.concatenate([corpus.document_ends(*span) for span in spans])[:-1]
+        by_token = by_index if form.eod is None else tokens[:-1] == form.eod
+        ends = by_index | by_token
+        weights[by_token & data.mask_eod_loss] = 0
+    return form.sample(tokens[:-1], tokens[1:], weights, ends, data.isolate_documents)
+
+
 class Windows:
     """Windows of `seq_len` + 1 tokens that overlap by one, so that each token but the first is a target once."""
 
-    def __init__(self, corpus: Corpus, config: DataConfig, vocab_size: int, keep_remainder: bool) -> None:
-        self.corpus, self.config, self.vocab_size = corpus, config, vocab_size
-        whole, remainder = divmod(max(len(corpus) - 1, 0), config.seq_len)
+    def __init__(self, corpus: Corpus, form: Form, keep_remainder: bool) -> None:
+        self.corpus, self.form, self.length = corpus, form, form.data.seq_len
+        whole, remainder = divmod(max(len(corpus) - 1, 0), self.length)
         self.count = whole + bool(remainder and keep_remainder)
-        for index in (*spread(self.count, SAMPLES_CHECKED_FIRST), self.count - 1):
-            self.tokens(max(index, 0))
 
     def __len__(self) -> int:
         return self.count
 
-    def tokens(self, index: int) -> np.ndarray:
-        start = index * self.config.seq_len
-        tokens = self.corpus.read(start, self.config.seq_len + 1)
-        if len(tokens) and (tokens.max() >= self.vocab_size or tokens.min() < 0):
-            place = int(np.argmax((tokens >= self.vocab_size) | (tokens < 0)))
-            raise DataError(
-                f"{self.corpus.name} has the token id {tokens[place]} at position {self.corpus.start + start + place}, "
-                f"outside model.vocab_size ({self.vocab_size}). Set model.vocab_size to the size of the tokenizer "
-                "that made the data, or to None to take it from data.tokenizer."
-            )
-        return tokens
-
     def __getitem__(self, index: int) -> Sample:
-        length, segments = self.config.seq_len, None
-        if self.config.isolate_documents:
-            documents = self.corpus.document_numbers(index * length, length)
-            segments = documents - documents[0]
-        return as_sample(self.tokens(index), length, segments)
+        return text_sample(self.corpus, [(index * self.length, self.length + 1)], self.form)
 
 
 class Synthetic:
     """Uniformly random tokens, for timing a run. A row is one document."""
 
-    def __init__(self, config: DataConfig, vocab_size: int, seed: tuple[int, ...], count: int) -> None:
-        self.config, self.vocab_size, self.seed, self.count = config, vocab_size, seed, count
+    def __init__(self, form: Form, seed: tuple[int, ...], count: int) -> None:
+        self.form, self.seed, self.count = form, seed, count
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> Sample:
-        length = self.config.seq_len
-        tokens = np.random.default_rng([*self.seed, index]).integers(self.vocab_size, size=length + 1)
-        return as_sample(tokens, length, np.zeros(length) if self.config.isolate_documents else None)
+        length = self.form.data.seq_len
+        tokens = np.random.default_rng([*self.seed, index]).integers(
+            self.form.vocab_size, size=length + 1, dtype=np.int32
+        )
+        return self.form.sample(tokens[:-1], tokens[1:], np.ones(length, np.float32), None, False)

@@ -1,95 +1,168 @@
 """Opens the data that a config names, and fills in the settings that only the data can tell."""
 
-import math
+import contextlib
+import functools
 from dataclasses import replace
 from pathlib import Path
 
 from jaxlm.config.errors import ConfigError, DataError
-from jaxlm.config.resolve import phases
-from jaxlm.config.schema import Config
+from jaxlm.config.resolve import resolve
+from jaxlm.config.schema import Config, Source
+from jaxlm.config.sources import eval_sources, key_of, training_sources, uses_builtin
 from jaxlm.data import builtin
-from jaxlm.data.cache import tokenized
+from jaxlm.data.cache import cached
 from jaxlm.data.corpus import Corpus
-from jaxlm.data.files import find_files
-from jaxlm.data.indexed import read_shard
-from jaxlm.data.samples import Samples, Synthetic, Windows
+from jaxlm.data.encoding import Encoder
+from jaxlm.data.files import find_files, is_index
+from jaxlm.data.indexed import Shard, allow_open_files, read_note, read_shard
+from jaxlm.data.packing import PackedConversations
+from jaxlm.data.samples import Form, Samples, Synthetic, Windows, check_some
 from jaxlm.data.tokenizer import Tokenizer, load_tokenizer
 
 SYNTHETIC_SAMPLES, SYNTHETIC_EVAL_SAMPLES = 2**48, 4096
-
-
-def source_names(config: Config) -> list[str]:
-    return list(dict.fromkeys(phase.source for phase in phases(config)))
+SUGGESTED_TOKENIZERS = {128_256: "marin-community/marin-tokenizer", 50_304: "allenai/OLMo-1B-hf"}
 
 
 def tokenizer_of(config: Config) -> Tokenizer | None:
-    name = config.data.tokenizer or ("bytes" if "builtin" in (*source_names(config), config.data.eval) else None)
+    name = config.data.tokenizer or ("bytes" if uses_builtin(config) else None)
     return load_tokenizer(name, config.data.eod_token) if name else None
 
 
-def open_corpus(config: Config, spec: str, workdir: Path | None) -> Corpus:
-    files = [builtin.builtin_file(workdir)] if spec == "builtin" else find_files(spec)
-    if spec != "builtin" and config.data.tokenizer is None:
-        raise no_tokenizer(config, spec)
-    tokenizer = load_tokenizer(config.data.tokenizer or "bytes", config.data.eod_token)
-    prefix = tokenized(spec, files, tokenizer, None if spec == "builtin" else config.data.text_field)
-    shard = read_shard(prefix)
-    return Corpus(spec, prefix.parent.name, shard, 0, len(shard.tokens))
+class Sources:
+    """A run's corpora, each opened once. `max_bytes` limits the raw text that may be tokenized for them."""
 
+    def __init__(self, config: Config, workdir: Path | None = None, max_bytes: int | None = None) -> None:
+        self.config, self.workdir, self.max_bytes = config, workdir, max_bytes
+        self.corpora: dict[tuple[str, str | None], Corpus] = {}
 
-def no_tokenizer(config: Config, spec: str) -> ConfigError:
-    known = {128_256: "marin-community/marin-tokenizer", 50_304: "allenai/OLMo-1B-hf"}
-    suggestion = known.get(config.model.vocab_size, "openai-community/gpt2")
-    return ConfigError(
-        f"{spec} is raw text, and data.tokenizer is not set. Add --config.data.tokenizer={suggestion}, "
-        "or another hub name, a tokenizer.json, or bytes."
-    )
+    def check_names(self) -> None:
+        """Finds a missing file before any other is tokenized."""
+        for source in (*training_sources(self.config), *(eval_sources(self.config) if self.config.eval.every else ())):
+            if source.path not in ("builtin", "synthetic"):
+                self.files(source)
 
+    def files(self, source: Source) -> list[Path]:
+        if source.path == "builtin":
+            return [builtin.builtin_file(self.workdir)]
+        files = find_files(source.path)
+        if self.config.data.tokenizer is None and not is_index(files[0]):
+            suggestion = SUGGESTED_TOKENIZERS.get(self.config.model.vocab_size, "openai-community/gpt2")
+            raise ConfigError(
+                f"{source.path} is raw text, and data.tokenizer is not set. Add --config.data.tokenizer={suggestion}, "
+                "or another hub name, a tokenizer.json, or bytes."
+            )
+        return files
 
-def split_of(config: Config, spec: str) -> str | None:
-    """`builtin` always holds a part out, so that it can be named for both training and evaluation."""
-    if spec == "builtin":
-        return config.data.split or builtin.SPLIT
-    return config.data.split if config.data.eval is None else None
+    def corpus(self, source: Source) -> Corpus:
+        if key_of(source) not in self.corpora:
+            files, data = self.files(source), self.config.data
+            if is_index(files[0]):
+                allow_open_files(3 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
+                shards = [read_shard(file.with_suffix("")) for file in files]
+            else:
+                tokenizer = load_tokenizer(data.tokenizer or "bytes", data.eod_token)
+                field = None if source.path == "builtin" else source.text_field
+                encoder = Encoder(tokenizer, field, data.chat_template, data.skip_bad_lines)
+                shards = [read_shard(cached(source.path, files, encoder, self.max_bytes))]
+            self.check_agreement(source, shards)
+            self.corpora[key_of(source)] = Corpus.whole(source.path, shards)
+        return self.corpora[key_of(source)]
 
+    def check_agreement(self, source: Source, shards: list[Shard]) -> None:
+        if len({shard.mask is None for shard in shards}) > 1:
+            raise DataError(
+                f"{source.path} holds both conversations and plain text. Give each as a source in data.mixture."
+            )
+        noted = [s for s in (*shards, *(s for corpus in self.corpora.values() for s in corpus.shards)) if s.note]
+        tokenizer = tokenizer_of(self.config)
+        for shard in noted:
+            made_by = f"{shard.prefix}.bin was made by another tokenizer ({shard.note['tokenizer']})"
+            if tokenizer and shard.note["vocab_fingerprint"] != tokenizer.vocab_fingerprint:
+                raise DataError(
+                    f"{made_by} than data.tokenizer ({tokenizer.name}). Set that to {shard.note['tokenizer']}, or prepare the data again."
+                )
+            if shard.note["vocab_fingerprint"] != noted[0].note["vocab_fingerprint"]:
+                raise DataError(
+                    f"{made_by} than {noted[0].prefix}.bin ({noted[0].note['tokenizer']}). Prepare both with one."
+                )
 
-def training_samples(config: Config, spec: str, workdir: Path | None) -> Samples:
-    if spec == "synthetic":
-        return Synthetic(config.data, config.model.vocab_size, (config.train.seed, 0), SYNTHETIC_SAMPLES)
-    corpus, split = open_corpus(config, spec, workdir), split_of(config, spec)
-    corpus = corpus.split(split)[0] if split else corpus
-    if len(corpus) <= config.data.seq_len:
-        raise DataError(
-            f"{spec} is too short: it has {len(corpus)} tokens to train on, and one sequence takes "
-            f"data.seq_len + 1 = {config.data.seq_len + 1}. Give more text, or lower data.seq_len."
-        )
-    return Windows(corpus, config.data, config.model.vocab_size, keep_remainder=False)
-
-
-def held_out_samples(config: Config, workdir: Path | None) -> Samples | None:
-    spec = config.data.eval or source_names(config)[0]
-    if spec == "synthetic":
-        return Synthetic(config.data, config.model.vocab_size, (config.train.seed, 1), SYNTHETIC_EVAL_SAMPLES)
-    split = split_of(config, spec)
-    if not (split or config.data.eval):
+    def any_tokenizer(self) -> Tokenizer | None:
+        """The config's, or else the one that the prepared data names, if that can be had."""
+        names = (shard.note["tokenizer"] for corpus in self.corpora.values() for shard in corpus.shards if shard.note)
+        with contextlib.suppress(ConfigError, DataError):
+            return tokenizer_of(self.config) or next(map(load_tokenizer, names), None)
         return None
-    corpus = open_corpus(config, spec, workdir)
-    corpus = corpus.split(split)[1] if split else corpus
-    if len(corpus) < 2 and config.data.eval:
-        raise DataError(f"{spec} is too short to evaluate on: it has {len(corpus)} tokens. Give more text.")
-    return Windows(corpus, config.data, config.model.vocab_size, keep_remainder=True) if len(corpus) > 1 else None
+
+    @functools.cached_property
+    def has_segments(self) -> bool:
+        """One kind of batch serves the whole run, so that its stages share one compiled step."""
+        real = (source for source in training_sources(self.config) if source.path != "synthetic")
+        return self.config.data.isolate_documents or any(self.corpus(source).is_chat for source in real)
+
+    def form(self, corpus: Corpus | None) -> Form:
+        config, tokenizer = self.config, tokenizer_of(self.config) if corpus else None
+        note = corpus.shards[0].note if corpus else {}
+        eod = note.get("eod", tokenizer.eod if tokenizer else None)
+        segments = self.has_segments or bool(corpus and corpus.is_chat)
+        return Form(config.data, config.model.vocab_size, segments, eod, tokenizer.vocab_size if tokenizer else None)
+
+    def split_of(self, source: Source) -> str | None:
+        """`builtin` always holds a part out, so that it can be named for both training and evaluation."""
+        if source.path == "builtin":
+            return self.config.data.split or builtin.SPLIT
+        return None if eval_sources(self.config) else self.config.data.split
+
+    def part(self, source: Source, held_out: bool) -> Corpus:
+        corpus, split = self.corpus(source), self.split_of(source)
+        return corpus.split(split, self.config.data.order)[held_out] if split else corpus
+
+    def samples(self, source: Source, held_out: bool) -> Samples:
+        if source.path == "synthetic":
+            count = SYNTHETIC_EVAL_SAMPLES if held_out else SYNTHETIC_SAMPLES
+            return Synthetic(self.form(None), (self.config.train.seed, held_out), count)
+        corpus = self.part(source, held_out)
+        form = self.form(self.corpus(source))
+        samples = (
+            PackedConversations(corpus, form) if corpus.is_chat else Windows(corpus, form, keep_remainder=held_out)
+        )
+        check_some(samples)
+        return samples
+
+    def training(self, source: Source) -> Samples:
+        samples, length = self.samples(source, held_out=False), self.config.data.seq_len
+        if isinstance(samples, PackedConversations) and not samples:
+            raise DataError(
+                f"No conversation in {source.path} reaches an assistant's turn within data.seq_len ({length}). Raise it."
+            )
+        if not samples:
+            raise DataError(
+                f"{source.path} is too short: it has {len(self.part(source, False))} tokens to train on, and one "
+                f"sequence takes data.seq_len + 1 = {length + 1}. Give more text, or lower data.seq_len."
+            )
+        return samples
+
+    def held_out(self) -> dict[str, Samples]:
+        named = {source: self.samples(source, held_out=True) for source in eval_sources(self.config)}
+        if empty := next((source for source, samples in named.items() if not samples), None):
+            raise DataError(f"{empty.path} is too short to evaluate on: it has no token to predict. Give more text.")
+        split = (s for s in training_sources(self.config) if s.path == "synthetic" or self.split_of(s))
+        sets = named or {source: self.samples(source, held_out=True) for source in split}
+        return {source.name: samples for source, samples in sets.items() if samples}
 
 
 def with_vocabulary(config: Config) -> Config:
     if config.model.vocab_size is not None:
         return config
-    tokenizer = tokenizer_of(config)
-    if tokenizer is None:
+    tokenizer, source = tokenizer_of(config), training_sources(config)[0]
+    size = tokenizer.vocab_size if tokenizer else None
+    if size is None and source.path != "synthetic":
+        size = read_note(Sources(config).files(source)[0].with_suffix("")).get("vocab_size")
+    if size is None:
         raise ConfigError(
             "model.vocab_size is None, and there is no data.tokenizer to take it from. Set data.tokenizer to bytes "
             "or a hub name such as openai-community/gpt2, or set model.vocab_size."
         )
-    return replace(config, model=replace(config.model, vocab_size=tokenizer.vocab_size))
+    return replace(config, model=replace(config.model, vocab_size=size))
 
 
 def completed(config: Config, workdir: Path | None = None) -> Config:
@@ -97,8 +170,9 @@ def completed(config: Config, workdir: Path | None = None) -> Config:
     config = with_vocabulary(config)
     if config.train.steps is not None:
         return config
-    assert config.train.epochs is not None
-    if config.data.train == "synthetic":
+    used = [source for source in training_sources(config) if source.weight]
+    if config.train.epochs is None or any(source.path == "synthetic" for source in used):
         raise ConfigError("train.epochs cannot measure synthetic data, which has no end. Set train.steps.")
-    samples = round(config.train.epochs * len(training_samples(config, config.data.train, workdir)))
-    return replace(config, train=replace(config.train, steps=max(math.ceil(samples / config.train.global_batch), 1)))
+    sources = Sources(config, workdir)
+    samples = round(config.train.epochs * sum(len(sources.training(source)) for source in used))
+    return resolve(replace(config, train=replace(config.train, epochs=None, samples=max(samples, 1))))

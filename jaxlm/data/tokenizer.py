@@ -19,11 +19,24 @@ class Tokenizer(Protocol):
     name: str
     vocab_size: int
     eod: int
-    fingerprint: str  # equal for tokenizers that give the same ids
+    special: dict[str, int]  # the special tokens, by their text
+    fingerprint: str  # equal for tokenizers that cut text alike
+    vocab_fingerprint: str  # equal for tokenizers whose ids mean the same
+    frame: tuple[list[int], list[int]]  # what the tokenizer puts before and after a text, such as a start token
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What `tokenizer_config.json` holds."""
 
-    def decode(self, ids: np.ndarray) -> str: ...
+    def chat_template(self) -> str | None: ...
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Without the frame."""
+
+    def encode_chat(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """For what a chat template wrote, where the text of a special token always stands for it."""
+
+    def decode(self, ids: np.ndarray, special: bool = False) -> str: ...
 
     def count_bytes(self, ids: np.ndarray) -> int:
         """The length in UTF-8 of the text that the ids stand for. Special tokens have none."""
@@ -32,14 +45,27 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
 
-    name = fingerprint = "bytes"
-    vocab_size, eod = 257, 256
+    name = fingerprint = vocab_fingerprint = "bytes"
+    vocab_size, eod, eod_text = 257, 256, "<|endoftext|>"
+
+    def __init__(self) -> None:
+        self.special, self.settings = {self.eod_text: self.eod}, dict[str, Any]()
+        self.frame: tuple[list[int], list[int]] = ([], [])
+
+    def chat_template(self) -> str | None:
+        return None
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def decode(self, ids: np.ndarray) -> str:
-        return ids[ids < 256].astype(np.uint8).tobytes().decode(errors="replace")
+    def encode_chat(self, texts: Sequence[str]) -> list[np.ndarray]:
+        # UTF-8 never has the byte 255, so it can hold the end token's place.
+        marked = (np.frombuffer(text.encode().replace(self.eod_text.encode(), b"\xff"), np.uint8) for text in texts)
+        return [ids.astype(np.int32) + (ids == 255) for ids in marked]
+
+    def decode(self, ids: np.ndarray, special: bool = False) -> str:
+        data = np.minimum(ids[ids <= self.eod].astype(np.int32), 255).astype(np.uint8).tobytes()
+        return data.replace(b"\xff", self.eod_text.encode() * special).decode(errors="replace")
 
     def count_bytes(self, ids: np.ndarray) -> int:
         return int(np.sum(ids < 256))
@@ -66,12 +92,29 @@ class HubTokenizer:
         self.vocab: dict[str, int] = self.inner.get_vocab()
         self.vocab_size = max(self.vocab.values()) + 1
         self.eod = self.find_eod(eod_token)
+        added = self.definition.get("added_tokens", ())
+        self.special = {token["content"]: self.vocab[token["content"]] for token in added if token["special"]}
+        self.special |= {text: i for text, i in self.vocab.items() if i == self.eod}
         self.fingerprint = hashlib.sha256(f"{self.eod} {text}".encode()).hexdigest()
+        self.vocab_fingerprint = hashlib.sha256(
+            json.dumps(sorted(self.vocab, key=self.vocab.__getitem__)).encode()
+        ).hexdigest()
+        framed, bare = (list(self.inner.encode("a", add_special_tokens=add).ids) for add in (True, False))
+        start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        self.frame = framed[:start], framed[start + len(bare) :]
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         file = find_file(self.name, "tokenizer_config.json")
         return read_json(file) if file else {}
+
+    def chat_template(self) -> str | None:
+        if file := find_file(self.name, "chat_template.jinja"):
+            return file.read_text("utf-8")
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):
+            return next((each["template"] for each in template if each["name"] == "default"), None)
+        return template
 
     def find_eod(self, chosen: str | None) -> int:
         stated = self.settings.get("eos_token")
@@ -88,10 +131,15 @@ class HubTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encode = getattr(self.inner, "encode_batch_fast", self.inner.encode_batch)
-        return [np.array(encoding.ids, np.int32) for encoding in encode(list(texts))]
+        encodings = encode(list(texts), add_special_tokens=False)
+        if encodings and hasattr(encodings[0], "ids_dlpack"):  # spares a Python int for each token
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def decode(self, ids: np.ndarray) -> str:
-        return self.inner.decode(ids[ids < self.vocab_size].tolist(), skip_special_tokens=True)
+    encode_chat = encode
+
+    def decode(self, ids: np.ndarray, special: bool = False) -> str:
+        return self.inner.decode(ids[ids < self.vocab_size].tolist(), skip_special_tokens=not special)
 
     def count_bytes(self, ids: np.ndarray) -> int:
         if (self.definition.get("decoder") or {}).get("type") == "ByteLevel":
@@ -135,7 +183,9 @@ def hub_file(repo: str, filename: str) -> Path | None:
     try:
         # A copy at hand is used without asking the hub, so that a resume needs no network and sees no new revision.
         cached = try_to_load_from_cache(repo, filename)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repo, filename))
+        if cached is not None:  # a path, or the knowledge that the hub has no such file
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(repo, filename))
     except errors.GatedRepoError:
         reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -143,8 +193,6 @@ def hub_file(repo: str, filename: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, OSError) as error:
-        if filename != "tokenizer.json" and cached is not None:  # the cache knows that the hub has no such file
-            return None
         reason = (
             f"the hub did not serve it ({str(error).splitlines()[0].rstrip('.')}). Check the name, or give a folder"
         )

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jaxlm.config.schema import ModelConfig
 from jaxlm.model.layers import Block, Context, RMSNorm, Stream
 from jaxlm.model.params import declare
-from jaxlm.ops.attention import Kernel, Segments
+from jaxlm.ops.attention import Kernel, Segments, numbered
 from jaxlm.ops.embedding import embed
 from jaxlm.ops.rotary import rotation
 
@@ -62,6 +62,7 @@ class Transformer(nnx.Module):
     ) -> Stream:
         config = self.config
         positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
+        segments = None if segments is None else numbered(segments)
         context = Context(rotation(positions, config.head_dim, config.rope_theta, config.rope_scaling), segments)
         x = embed(self.embedding.weight.get_value(), tokens)
 

@@ -56,7 +56,10 @@ class RunConsole:
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
         bits = f", {row['eval_bits_per_byte']:.3f} bits per byte" if "eval_bits_per_byte" in row else ""
-        log.info(f"step {row['step']:,}: held-out loss {row['eval_loss']:.4f}{bits}")
+        each = [f"{key.partition('/')[2]} {value:.4f}" for key, value in row.items() if key.startswith("eval_loss/")]
+        log.info(
+            f"step {row['step']:,}: held-out loss {row['eval_loss']:.4f}{bits}" + f" ({', '.join(each)})" * bool(each)
+        )
 
     def close(self) -> None:
         if self.bar:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxlm.config.batch_sizes import batch_sizes, is_ramped
 from jaxlm.config.schema import Config
 from jaxlm.monitor.console import RunConsole
 from jaxlm.monitor.metrics_file import MetricsFile
@@ -21,6 +22,7 @@ class Recorder:
         self, config: Config, workdir: Path, start: int, stop: int, peak_tokens_per_second: float | None
     ) -> None:
         self.config, self.stop, self.peak = config, stop, peak_tokens_per_second
+        self.sizes = batch_sizes(config.train)
         self.file = MetricsFile(workdir, start)
         self.console = RunConsole(start, stop, config.train.steps)
         self.unread: tuple[int, Mapping[str, jax.Array]] | None = None
@@ -38,10 +40,12 @@ class Recorder:
         (step, metrics), self.unread = self.unread, None
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         now, (first, began) = time.perf_counter(), self.timed_from
-        step_time, samples = (now - began) / (step - first), self.config.train.global_batch
-        tokens = samples * self.config.data.seq_len
-        row = {"step": step, **values, "tokens": step * tokens, "step_time": step_time}
-        row.update(samples_per_second=samples / step_time, tokens_per_second=tokens / step_time)
+        samples, length = self.sizes.samples_before(step), self.config.data.seq_len
+        speed = (samples - self.sizes.samples_before(first)) / (now - began)
+        row = {"step": step, **values, "tokens": samples * length, "step_time": (now - began) / (step - first)}
+        row.update(samples_per_second=speed, tokens_per_second=speed * length)
+        if is_ramped(self.config.train):
+            row["batch_size"] = self.sizes.size(step - 1)
         if self.peak:
             row["mfu"] = row["tokens_per_second"] / self.peak
         logged = step % self.config.train.log_every == 0 or step in (1, self.stop)

@@ -10,7 +10,7 @@ from jaxlm.config.errors import DataError
 from jaxlm.config.schema import Config
 from jaxlm.model.params import Params, bind, param_specs
 from jaxlm.model.transformer import Transformer
-from jaxlm.ops.attention import KERNELS, choose_kernel
+from jaxlm.ops.attention import make_kernel
 from jaxlm.ops.cross_entropy import Losses, chunked_cross_entropy
 from jaxlm.parallel.collectives import share_over
 
@@ -21,6 +21,10 @@ OPTIONAL_FIELDS = ("segment_ids", "positions")
 LOSS_CHUNK = {"gpu": 4096, "cpu": 512}
 
 
+def field_type(name: str) -> Any:
+    return jnp.float32 if name == "weights" else jnp.int32
+
+
 def loss_chunk(config: Config, platform: str) -> int:
     return config.train.loss_chunk or LOSS_CHUNK.get(platform, LOSS_CHUNK["gpu"])
 
@@ -28,7 +32,7 @@ def loss_chunk(config: Config, platform: str) -> int:
 class CausalLM:
     def __init__(self, config: Config, platform: str) -> None:
         self.config, self.chunk = config.model, loss_chunk(config, platform)
-        kernel = KERNELS[choose_kernel(config.model, config.precision.compute, platform)]
+        kernel = make_kernel(config.model, config.precision.compute, platform)
         self.model = Transformer(config.model, kernel, config.train.remat)
         self.specs = param_specs(self.model)
 
@@ -58,6 +62,6 @@ class CausalLM:
                 f"A batch holds {', '.join(REQUIRED_FIELDS)}, and may hold {' and '.join(OPTIONAL_FIELDS)}, "
                 f"all of one shape [sequences, length]. This one holds {shapes}."
             )
-        batch = {name: jnp.asarray(x, jnp.float32 if name == "weights" else jnp.int32) for name, x in batch.items()}
+        batch = {name: jnp.asarray(x, field_type(name)) for name, x in batch.items()}
         inputs, targets = ((batch[name] < 0) | (batch[name] >= self.config.vocab_size) for name in REQUIRED_FIELDS[:2])
         return {**batch, "weights": jnp.where(inputs | (targets & (batch["weights"] != 0)), jnp.nan, batch["weights"])}

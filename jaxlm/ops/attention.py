@@ -1,5 +1,6 @@
 """Causal grouped-query attention: the plain reference, cuDNN's fused kernel, and the choice of kernel."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,12 +10,18 @@ from jaxtyping import Bool, Float, Int
 
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.schema import ModelConfig
+from jaxlm.ops import packed_attention as packed
 from jaxlm.ops.blocked_attention import blocked_attention
 
 Queries = Float[Array, "batch seq heads dim"]
 Keys = Float[Array, "batch seq kv_heads dim"]
-Segments = Int[Array, "batch seq"] | None
+Segments = Int[Array, "batch seq"] | None  # numbered 0, 1, 2 and so on along each row
 Kernel = Callable[[Queries, Keys, Keys, Segments], Queries]
+
+
+def numbered(ids: Int[Array, "batch seq"]) -> Segments:
+    """A document is a run of equal ids, whatever their value."""
+    return jnp.cumsum(jnp.diff(ids, prepend=ids[:, :1]) != 0, axis=1)
 
 
 def same_segment(segments: Int[Array, "batch seq"]) -> Bool[Array, "batch 1 seq seq"]:
@@ -31,10 +38,12 @@ def reference_attention(q: Queries, k: Keys, v: Keys, segments: Segments) -> Que
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible).astype(v.dtype), v)
 
 
-def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
+def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments, documents: int = 32) -> Queries:
     if segments is None:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-    length = q.shape[1]
+    if packed.is_supported():
+        return packed.packed_attention(q, k, v, segments, documents)
+    length = q.shape[1]  # before Hopper, documents need a dense mask
     if length % 2:  # cuDNN takes a mask only at even lengths; no real token can see one added at the end
         q, k, v, segments = (jnp.concatenate([x, x[:, -1:]], axis=1) for x in (q, k, v, segments))
     mask = same_segment(segments)
@@ -62,3 +71,8 @@ def choose_kernel(model: ModelConfig, compute: str, platform: str) -> str:
     if model.attention == "auto":
         return "blocked" if obstacle else "cudnn"
     return model.attention
+
+
+def make_kernel(model: ModelConfig, compute: str, platform: str) -> Kernel:
+    name = choose_kernel(model, compute, platform)
+    return functools.partial(cudnn_attention, documents=model.documents_per_row) if name == "cudnn" else KERNELS[name]

@@ -1,12 +1,16 @@
 """The learning rate and the weight decay as functions of the steps taken. Stages are branches of one function."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlm.config.resolve import Phase
+from jaxlm.config.batch_sizes import BatchSizes, batch_sizes
+from jaxlm.config.resolve import MAX_STEPS, Phase, phases
+from jaxlm.config.schema import Config
 
 Schedule = Callable[[ArrayLike], Array]
 
@@ -20,15 +24,29 @@ SHAPES: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def phase_rate(phase: Phase, step: Array) -> Array:
-    schedule, taken = phase.schedule, step - phase.start
-    warmup, end = schedule.warmup_steps, schedule.decay_until or phase.steps
+def samples_between(sizes: BatchSizes, start: int, step: Array) -> Array:
+    """The sequences that the steps from `start` up to `step` take. In fp32, since a run may take more than 2^31."""
+    ends = [stretch.step for stretch in sizes.stretches[1:]] + [MAX_STEPS]
+    firsts = np.maximum([stretch.step for stretch in sizes.stretches], start)
+    taken = jnp.maximum(jnp.minimum(step[..., None], np.array(ends)) - firsts, 0)
+    return (taken * np.array([stretch.size for stretch in sizes.stretches], np.float32)).sum(-1)
+
+
+def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
+    schedule, taken, total = phase.schedule, step - phase.start, phase.steps
+    if schedule.unit == "samples":
+        sizes = batch_sizes(config.train)
+        taken = samples_between(sizes, phase.start, step)
+        total = sizes.samples_before(phase.start + phase.steps) - sizes.samples_before(phase.start)
+        total = total if config.stages else config.train.samples or total
+    warmup, end = schedule.warmup_steps, schedule.decay_until or total
     length = end - warmup
     if schedule.kind == "wsd":
         length = min(length, schedule.decay_steps or end // 5)
-    ahead = jnp.clip((end - taken) / max(length, 1), 0, 1)
+    left = float(end) - taken if schedule.unit == "samples" else min(end, MAX_STEPS) - taken
+    ahead = jnp.clip(left / float(max(length, 1)), 0, 1)
     decayed = schedule.min_lr + (phase.lr - schedule.min_lr) * SHAPES[schedule.kind](ahead)
-    return jnp.where(taken < warmup, phase.lr * (taken / max(warmup, 1)), decayed)
+    return jnp.where(taken < float(warmup), phase.lr * (taken / float(max(warmup, 1))), decayed)
 
 
 def by_phase(phases: Sequence[Phase], value: Callable[[Phase, Array], ArrayLike]) -> Schedule:
@@ -42,9 +60,9 @@ def by_phase(phases: Sequence[Phase], value: Callable[[Phase, Array], ArrayLike]
     return schedule
 
 
-def rate_schedule(phases: Sequence[Phase]) -> Schedule:
-    return by_phase(phases, phase_rate)
+def rate_schedule(config: Config) -> Schedule:
+    return by_phase(phases(config), functools.partial(phase_rate, config))
 
 
-def decay_schedule(phases: Sequence[Phase]) -> Schedule:
-    return by_phase(phases, lambda phase, _: phase.weight_decay)
+def decay_schedule(config: Config) -> Schedule:
+    return by_phase(phases(config), lambda phase, _: phase.weight_decay)

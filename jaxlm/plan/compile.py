@@ -2,12 +2,15 @@
 
 import importlib.util
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
 
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.schema import Config
+from jaxlm.objectives.causal_lm import REQUIRED_FIELDS
+from jaxlm.ops.packed_attention import cudnn
 from jaxlm.plan.hardware import HOST_DEVICES
 from jaxlm.step.compile import compile_train_step
 from jaxlm.step.state import Setup
@@ -47,4 +50,12 @@ def described_devices(count: int) -> list[Any]:
 
 
 def compile_for_h100(config: Config, devices: int) -> jax.stages.Compiled:
-    return compile_train_step(Setup(config, described_devices(devices)), "cuda", **WITHOUT_LIBRARIES)
+    setup = Setup(config, described_devices(devices))
+    fields = [
+        *REQUIRED_FIELDS,
+        *["segment_ids"] * config.data.isolate_documents,
+        *["positions"] * config.data.reset_positions,
+    ]
+    # While tracing, JAX asks the local GPU whether it can take packed rows. Answer for the H100.
+    with mock.patch.object(cudnn, "check_compute_capability", lambda wanted: float(wanted) <= 9):
+        return compile_train_step(setup, fields, "cuda", **WITHOUT_LIBRARIES)

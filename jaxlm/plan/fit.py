@@ -1,11 +1,13 @@
 """Finds the settings under which a run fits in memory."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import jax
 
+from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.devices import micro_batch, usable_meshes
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.resolve import divisors
@@ -25,8 +27,9 @@ def fits(config: Config, hardware: Hardware) -> bool:
 
 
 def micro_batches(config: Config) -> list[Config]:
-    """The config with each micro-batch that divides its batch, the largest first."""
-    sizes = divisors(config.train.global_batch // config.mesh.data)
+    """The config with each micro-batch that divides its batch at every size of a ramp, the largest first."""
+    granule = batch_sizes(config.train).granule
+    sizes = divisors(granule // math.gcd(granule, config.mesh.data))
     return [replace(config, train=replace(config.train, micro_batch=size)) for size in reversed(sizes)]
 
 
@@ -98,13 +101,13 @@ def require_fit(config: Config, hardware: Hardware) -> None:
 
 
 def compile_to_fit(
-    config: Config, devices: Sequence[jax.Device], hardware: Hardware, may_shrink: bool
+    config: Config, devices: Sequence[jax.Device], hardware: Hardware, may_shrink: bool, fields: Collection[str]
 ) -> tuple[Setup, jax.stages.Compiled]:
     """The compiler has the last word on memory. If the micro-batch was ours to choose, smaller ones are tried."""
     smaller = [option for option in micro_batches(config) if micro_batch(option) < micro_batch(config) and may_shrink]
     for option in (config, *smaller):
         setup = Setup(option, devices)
-        step = compile_train_step(setup)
+        step = compile_train_step(setup, fields)
         parts = compiled_memory(step)
         if sum(parts.values()) <= hardware.usable_bytes:
             return setup, step

@@ -1,13 +1,19 @@
 """What `jaxlm plan` answers."""
 
 import dataclasses
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.devices import on_devices, passes, usable_meshes
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import Config
+from jaxlm.config.sources import training_sources
+from jaxlm.data.batches import Schedule
+from jaxlm.data.sources import Sources
+from jaxlm.data.usage import usage_of
 from jaxlm.optim.groups import multipliers
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
@@ -19,6 +25,7 @@ from jaxlm.plan.speed import speed_warnings, step_seconds, time_parts
 from jaxlm.step.compile import compiled_memory
 
 RANKED = 10
+TOKENIZED_FOR_A_PLAN = 2**26  # bytes of raw files
 
 
 def default_devices(config: Config) -> int:
@@ -31,15 +38,35 @@ def default_devices(config: Config) -> int:
     return config.mesh.tensor
 
 
+def samples(config: Config) -> int:
+    return batch_sizes(config.train).samples_before(config.train.steps)
+
+
+def source_usage(config: Config) -> list[dict[str, Any]]:
+    """What the run takes of each source. The epochs are known only where the data is at hand and quick to count."""
+    used, rows = Schedule(config).used(samples(config)), []
+    # With isolation on, no source has to open the others to learn the kind of batch, so a missing one hides nothing.
+    sources = Sources(
+        replace(config, data=replace(config.data, isolate_documents=True)), max_bytes=TOKENIZED_FOR_A_PLAN
+    )
+    for source in training_sources(config):
+        try:
+            rows.append(usage_of(source, sources.training(source), used[source.name]))
+        except (ConfigError, DataError) as error:
+            rows.append(usage_of(source, None, used[source.name]) | {"epochs": None, "unknown_because": str(error)})
+    return rows
+
+
 def estimate(config: Config, hardware: Hardware) -> dict[str, Any]:
     seconds, devices = step_seconds(config, hardware), config.mesh.data * config.mesh.tensor
     speed = config.train.global_batch * config.data.seq_len / seconds / devices
+    hours = samples(config) / config.train.global_batch * seconds / 3600
     return {
         "step_seconds": seconds,
         "step_parts": time_parts(config, hardware),
         "tokens_per_second_per_device": speed,
-        "hours": config.train.steps * seconds / 3600,
-        "gpu_hours": config.train.steps * seconds / 3600 * devices,
+        "hours": hours,
+        "gpu_hours": hours * devices,
     }
 
 
@@ -66,7 +93,8 @@ def summarise(
         "parameters": count_parameters(config.model),
         "flops_per_token": flops_per_token(config.model, config.data.seq_len),
         "steps": config.train.steps,
-        "tokens": config.train.steps * config.train.global_batch * config.data.seq_len,
+        "tokens": samples(config) * config.data.seq_len,
+        "sources": source_usage(config),
         "devices": devices,
         "hardware": hardware.name,
         "passes": passes(config),

@@ -2,7 +2,12 @@
 
 from typing import Any
 
+from jaxlm.data.usage import describe
 from jaxlm.plan.hardware import GIB
+
+
+def part(name: str) -> str:
+    return "  " + name.replace("_", " ")
 
 
 def as_text(plan: dict[str, Any]) -> str:
@@ -16,10 +21,11 @@ def as_text(plan: dict[str, Any]) -> str:
         ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),
         ("Steps", f"{plan['steps']:,}"),
         ("Tokens", f"{plan['tokens']:,}"),
+        *((f"  {usage['name']}", describe(usage)) for usage in plan["sources"]),
         ("Devices", f"{plan['devices']} {plan['hardware']}: {layout}"),
         ("Batch", f"{train['global_batch']} = {batch}"),
         ("Memory per device", f"{memory} ({'compiled' if plan['compiled'] else 'estimated'})"),
-        *((f"  {name}", f"{size / GIB:.1f} GiB") for name, size in plan["memory_parts"].items() if size > GIB / 20),
+        *((part(name), f"{size / GIB:.1f} GiB") for name, size in plan["memory_parts"].items() if size > GIB / 20),
         ("Fits", "yes" if plan["fits"] else f"no. {plan['advice']}"),
     ]
     if collectives := plan.get("collectives"):
@@ -27,10 +33,10 @@ def as_text(plan: dict[str, Any]) -> str:
         rows += [(f"  {kind}", f"{c['bytes'] / 1e9:.3f} GB in {c['calls']:,} calls") for kind, c in collectives.items()]
     rows += [
         ("Step", f"{speed} (an estimate, not checked on a GPU)"),
-        *((f"  {name}", f"{seconds:.3f} s") for name, seconds in estimate["step_parts"].items()),
+        *((part(name), f"{seconds:.3f} s") for name, seconds in estimate["step_parts"].items()),
         ("Training time", f"{estimate['hours']:,.1f} hours, {estimate['gpu_hours']:,.1f} GPU hours (an estimate)"),
     ]
-    lines = [f"{name.replace('_', ' '):<30}{value}" for name, value in rows]
+    lines = [f"{name:<29} {value}" for name, value in rows]
     if ranking := plan.get("search"):
         lines += ["", "Layouts that fit, by estimated speed:", "tokens/s/GPU    GiB  flags"]
         lines += [

@@ -1,27 +1,29 @@
 """Compiles the steps as the loop runs them: from shapes alone, with donated state and the compiler's options."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxlm.objectives.causal_lm import field_type
 from jaxlm.parallel.compiler import compiler_options
 from jaxlm.parallel.mesh import batch_sharding
 from jaxlm.step.state import Setup
 from jaxlm.step.steps import EvalStep, make_eval_step, make_train_step
 
 
-def abstract_batch(setup: Setup) -> dict[str, jax.ShapeDtypeStruct]:
-    config = setup.config
-    types = {"inputs": jnp.int32, "targets": jnp.int32, "weights": jnp.float32}
-    types |= {"segment_ids": jnp.int32} if config.data.isolate_documents else {}
-    shape, sharding = (config.train.global_batch, config.data.seq_len), batch_sharding(setup.mesh)
-    return {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, dtype in types.items()}
+def abstract_batch(setup: Setup, fields: Collection[str]) -> dict[str, jax.ShapeDtypeStruct]:
+    shape, sharding = (setup.config.train.global_batch, setup.config.data.seq_len), batch_sharding(setup.mesh)
+    return {name: jax.ShapeDtypeStruct(shape, field_type(name), sharding=sharding) for name in fields}
 
 
-def compile_train_step(setup: Setup, platform: str | None = None, **more_options: Any) -> jax.stages.Compiled:
+def compile_train_step(
+    setup: Setup, fields: Collection[str], platform: str | None = None, **more_options: Any
+) -> jax.stages.Compiled:
+    """For batches that hold these fields."""
     options = compiler_options(setup.config.compiler, setup.platform) | more_options
-    traced = jax.jit(make_train_step(setup), donate_argnums=0).trace(setup.abstract_state(), abstract_batch(setup))
+    step = jax.jit(make_train_step(setup), donate_argnums=0)
+    traced = step.trace(setup.abstract_state(), abstract_batch(setup, fields))
     return traced.lower(lowering_platforms=(platform,) if platform else None).compile(options)
 
 

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jaxlm.config.batch_sizes import is_ramped
 from jaxlm.config.errors import DataError
+from jaxlm.config.schema import TrainConfig
 from jaxlm.model.params import Params
 from jaxlm.objectives.causal_lm import Batch
 from jaxlm.ops.cross_entropy import Losses
@@ -31,18 +33,27 @@ def normalised(setup: Setup, batch: Batch, scale: Array | float) -> tuple[Batch,
             "data-parallel replicas. Add rows of weight 0."
         )
     total = batch["weights"].sum()
-    return {**batch, "weights": batch["weights"] * (scale / jnp.where(total == 0, 1, total))}, total
+    batch["weights"] *= scale / jnp.where(total == 0, 1, total)
+    if is_ramped(setup.config.train):  # deal the rows out in turn, so that the first rows fill the first passes
+        batch = {name: x.reshape(-1, replicas, x.shape[1]).swapaxes(0, 1).reshape(x.shape) for name, x in batch.items()}
+    return batch, total
 
 
-def sum_over_passes(function: Callable[[Batch], Any], batch: Batch, micro_batch: int | None) -> Any:
+def sum_over_passes(function: Callable[[Batch], Any], batch: Batch, train: TrainConfig) -> Any:
     """The sum of `function` over the micro-batches, accumulated in fp32."""
-    if micro_batch in (None, len(batch["weights"])):
+    if train.micro_batch in (None, len(batch["weights"])):
         return function(batch)
-    parts = {name: x.reshape(-1, micro_batch, x.shape[1]) for name, x in batch.items()}
+    parts = {name: x.reshape(-1, train.micro_batch, x.shape[1]) for name, x in batch.items()}
+    count: Array | int = len(parts["weights"])
+    if is_ramped(train):  # stop after the last micro-batch in which any replica has a target
+        count = lax.pmax(jnp.max(jnp.arange(1, count + 1) * (parts["weights"] != 0).any(axis=(1, 2))), DATA)
     function = jax.jit(function)  # traced once, for both the shapes and the loop
-    shapes = jax.eval_shape(function, {name: x[0] for name, x in parts.items()})
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), shapes)
-    return lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, parts)[0]
+
+    def result(number: Array | int) -> Any:
+        return function({name: x[number] for name, x in parts.items()})
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), jax.eval_shape(result, 0))
+    return lax.fori_loop(0, count, lambda number, total: jax.tree.map(jnp.add, total, result(number)), zeros)
 
 
 def on_each_device(setup: Setup, function: Callable[[Params, Batch], Any], out_specs: Any, *args: Any) -> Any:
@@ -57,9 +68,7 @@ def on_each_device(setup: Setup, function: Callable[[Params, Batch], Any], out_s
 def batch_loss(setup: Setup, params: Params, batch: Batch) -> Losses:
     def local(shards: Params, batch: Batch) -> Losses:
         weights = setup.layout.gather(shards)
-        losses = sum_over_passes(
-            lambda part: setup.objective.loss(weights, part), batch, setup.config.train.micro_batch
-        )
+        losses = sum_over_passes(lambda part: setup.objective.loss(weights, part), batch, setup.config.train)
         return lax.psum(losses, DATA)
 
     return on_each_device(setup, local, PartitionSpec(), params, batch)
@@ -77,7 +86,7 @@ def batch_gradients(setup: Setup, params: Params, batch: Batch) -> tuple[Losses,
             (grads,) = pull_back(Losses(total=jnp.float32(1), cross_entropy=jnp.float32(0)))
             return losses, layout.reduce(grads) if reduce_each_pass else grads
 
-        losses, grads = sum_over_passes(one_pass, batch, setup.config.train.micro_batch)
+        losses, grads = sum_over_passes(one_pass, batch, setup.config.train)
         return lax.psum(losses, DATA), grads if reduce_each_pass else layout.reduce(grads)
 
     losses, grads = on_each_device(setup, local, (PartitionSpec(), layout.shard_specs), params, batch)

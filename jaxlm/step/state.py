@@ -10,7 +10,6 @@ from flax import struct
 from jax import Array
 
 from jaxlm.config.devices import on_devices
-from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
 from jaxlm.model.params import Params, init_params
 from jaxlm.objectives.causal_lm import CausalLM
@@ -38,7 +37,7 @@ class Setup:
         self.objective = CausalLM(config, self.platform)
         self.layout = Layout(self.objective.specs, config.mesh, config.precision, self.mesh)
         scales = multipliers(config.optimizer, self.layout.shapes, config.model.layers)
-        self.optimizer = make_optimizer(config.optimizer, phases(config), scales)
+        self.optimizer = make_optimizer(config, scales)
 
     def state_around(self, params: Params) -> TrainState:
         scaler = init_scaler(self.config.precision)

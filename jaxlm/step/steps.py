@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxlm.config.resolve import phases
 from jaxlm.objectives.causal_lm import Batch
 from jaxlm.optim.loss_scale import current_scale, update_scaler
 from jaxlm.optim.schedule import rate_schedule
@@ -21,7 +20,7 @@ EvalStep = Callable[[TrainState, Batch], Metrics]
 
 def make_train_step(setup: Setup) -> TrainStep:
     config, shardings = setup.config, setup.state_shardings()
-    rate = rate_schedule(phases(config))
+    rate = rate_schedule(config)
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         scale = current_scale(config.precision, state.scaler)

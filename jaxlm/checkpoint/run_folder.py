@@ -1,0 +1,36 @@
+"""What a run folder records of how the run was started: `config.json`, and `run.json` with the folder's format."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.load import checked
+from jaxlm.config.paths import write_whole
+from jaxlm.config.schema import Config
+
+FORMAT = 1
+
+
+def config_json(config: Config) -> dict[str, Any]:
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def write_record(workdir: Path, config: Config, data: dict[str, str]) -> None:
+    write_whole(workdir / "config.json", json.dumps(config_json(config), indent=1) + "\n")
+    # Relative paths in the config are relative to where the run was started.
+    write_whole(
+        workdir / "run.json",
+        json.dumps({"format": FORMAT, "started_in": str(Path.cwd()), "data": data}, indent=1) + "\n",
+    )
+
+
+def read_record(workdir: Path) -> tuple[Config, dict[str, Any]]:
+    try:
+        values, record = (json.loads((workdir / name).read_bytes()) for name in ("config.json", "run.json"))
+        if record["format"] > FORMAT:
+            raise ConfigError(f"it has format {record['format']}, and this jaxlm reads up to {FORMAT}. Upgrade jaxlm")
+        return checked(values), record
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{workdir} is not a run folder that can be read: {str(error).rstrip('.')}.") from None

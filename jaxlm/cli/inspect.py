@@ -1,0 +1,39 @@
+"""Show the text, source and loss mask of one step's batch. Text inside ⟦ ⟧ is seen, but not learnt.
+
+Example:
+  jaxlm inspect --workdir=runs/quickstart --step=120
+"""
+
+import argparse
+import contextlib
+import json
+from pathlib import Path
+
+from jaxlm.config.errors import ConfigError, DataError
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, type=Path, metavar="DIR", help="the run folder")
+    parser.add_argument("--step", required=True, type=int, metavar="N", help="as in metrics.jsonl: the first is 1")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with the ids too")
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxlm.checkpoint.run_folder import read_record
+    from jaxlm.data.batches import TrainingBatches
+    from jaxlm.data.inspect import as_text, inspect_step
+    from jaxlm.data.sources import Sources
+
+    workdir = args.workdir.expanduser().resolve()
+    config, record = read_record(workdir)
+    if not 1 <= args.step <= config.train.steps:
+        raise ConfigError(f"--step must be from 1 to the run's {config.train.steps:,} steps, not {args.step}.")
+    with contextlib.chdir(record["started_in"] if Path(record["started_in"]).is_dir() else "."):
+        sources = Sources(config, workdir)
+        batches = TrainingBatches(sources)
+        if batches.identities != record["data"]:
+            raise DataError(
+                f"The data of {workdir} has changed since it ran, so that step saw something else. Restore it."
+            )
+        rows = inspect_step(batches, args.step, sources.any_tokenizer())
+    print(json.dumps({"step": args.step, "rows": rows}) if args.json else "\n".join(map(as_text, rows)))

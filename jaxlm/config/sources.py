@@ -1,0 +1,85 @@
+"""Which sources each part of a run trains on, and which are held out."""
+
+from dataclasses import replace
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.schema import Config, DataConfig, Source, Stage, StageData
+
+MAIN = "train"  # the name of `data.train` as a source
+
+
+def named(data: DataConfig, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+    return tuple(replace(source, text_field=source.text_field or data.text_field) for source in sources)
+
+
+def reports_each_source(config: Config) -> bool:
+    return bool(
+        config.data.mixture or config.data.eval_sets or any(stage.data != StageData() for stage in config.stages)
+    )
+
+
+def mixture_of(data: DataConfig, stage: Stage | None = None) -> tuple[Source, ...]:
+    if stage and (stage.data.mixture or stage.data.train):
+        return named(data, stage.data.mixture or (Source(stage.name, stage.data.train or ""),))
+    return named(data, data.mixture or (Source(MAIN, data.train),))
+
+
+def key_of(source: Source) -> tuple[str, str | None]:
+    """Sources that agree in this are one stream, under whatever names and weights."""
+    return source.path, source.text_field
+
+
+def training_sources(config: Config) -> list[Source]:
+    found: dict[tuple[str, str | None], Source] = {}
+    for stage in config.stages or (None,):
+        for source in mixture_of(config.data, stage):
+            found.setdefault(key_of(source), source)
+    return list(found.values())
+
+
+def eval_sources(config: Config) -> list[Source]:
+    """The held-out sets that the config names. With none, `data.split` holds out a part of each training source."""
+    data = config.data
+    sets = (
+        [Source("eval", data.eval)] if data.eval else [Source(s.name, s.path, 1, s.text_field) for s in data.eval_sets]
+    )
+    return list(named(data, (*sets, *(Source(s.name, s.data.eval) for s in config.stages if s.data.eval))))
+
+
+def uses_builtin(config: Config) -> bool:
+    return any(source.path == "builtin" for source in (*training_sources(config), *eval_sources(config)))
+
+
+def check_sources(config: Config) -> None:
+    data = config.data
+    rivals = {
+        "data.train and data.mixture": data.train != "builtin" and data.mixture,
+        "data.eval and data.eval_sets": data.eval and data.eval_sets,
+    }
+    rivals |= {
+        f"stages.{i}.data.train and its mixture": s.data.train and s.data.mixture for i, s in enumerate(config.stages)
+    }
+    if both := next((keys for keys, clash in rivals.items() if clash), None):
+        raise ConfigError(
+            f"{both} are both set, and one takes the other's place. Set the second to (), or leave out the first."
+        )
+    if data.train != "builtin" and config.stages and all(s.data.train or s.data.mixture for s in config.stages):
+        raise ConfigError(
+            f"data.train ({data.train}) would not be used, since every stage has its own data. Set stages.N.data.train."
+        )
+    for stage in config.stages or (None,):
+        if not any(source.weight for source in mixture_of(data, stage)):
+            raise ConfigError(
+                f"Every weight in {f'the mixture of stage {stage.name}' if stage else 'data.mixture'} is 0. Raise one."
+            )
+    for sources in (training_sources(config), eval_sources(config)):
+        names = [source.name for source in sources]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            paths = " and ".join(source.path for source in sources if source.name == repeated)
+            raise ConfigError(
+                f"The name {repeated!r} is given to {paths}. Give each source, and each stage, a name of its own."
+            )
+    if data.order != "jaxlm" and (len(training_sources(config)) > 1 or not data.shuffle):
+        raise ConfigError(
+            f"data.order ({data.order}) replays the shuffling of one source. It needs data.shuffle, and no mixture."
+        )

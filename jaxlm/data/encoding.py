@@ -1,0 +1,114 @@
+"""Turns one raw file's documents into groups of token ids, using every core."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm.config.errors import DataError
+from jaxlm.data.chat import ChatEncoder
+from jaxlm.data.indexed import token_type
+from jaxlm.data.pieces import PIECE, pieces
+from jaxlm.data.readers import Reader
+from jaxlm.data.records import BadRecord, Conversation
+from jaxlm.data.tokenizer import Tokenizer
+
+GROUP_CHARACTERS, GROUP_PARTS = 2**21, 2**14
+
+
+class Part(NamedTuple):
+    """A record, or a piece of a long text."""
+
+    place: str
+    content: str | Conversation | BadRecord
+    first: bool = True
+    last: bool = True
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    mask: np.ndarray | None  # for conversations
+    ends: np.ndarray  # where documents end in `ids`
+    skipped: list[str]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """All that decides which tokens a file gives."""
+
+    tokenizer: Tokenizer
+    text_field: str | None = None
+    chat_template: str | None = None
+    skip_bad_lines: bool = False
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.chat_template)
+
+    def parts(self, reader: Reader) -> Iterator[Part]:
+        for place, content in reader:
+            if isinstance(content, list | BadRecord) or (isinstance(content, str) and len(content) < 2 * PIECE):
+                if content != "":
+                    yield Part(place, content)
+                continue
+            cut = pieces([content] if isinstance(content, str) else content, self.tokenizer)
+            held, first = next(cut), True
+            for piece in cut:
+                yield Part(place, held, first, last=False)
+                held, first = piece, False
+            yield Part(place, held, first)
+
+    def encode(self, parts: list[Part], chat: bool) -> Encoded:
+        """Each text is framed as the tokenizer frames it, and ended by the end token. Conversations are left as rendered."""
+        before, after = self.tokenizer.frame
+        opening, closing = (
+            np.array(before, int),
+            np.array(after if after[-1:] == [self.tokenizer.eod] else [*after, self.tokenizer.eod]),
+        )
+        texts = iter(self.tokenizer.encode([part.content for part in parts if isinstance(part.content, str)]))
+        arrays, masks, ends, skipped, size = [], [], [], [], 0
+        for place, content, first, last in parts:
+            if not isinstance(content, BadRecord) and isinstance(content, list) != chat:
+                raise DataError(
+                    f"{place} is {'plain text among conversations' if chat else 'a conversation among plain texts'}. "
+                    "Keep the two kinds apart, and give each as a source in data.mixture."
+                )
+            try:
+                if isinstance(content, BadRecord):
+                    raise content
+                if isinstance(content, str):
+                    new = [*[opening] * (first and len(before) > 0), next(texts), *[closing] * last]
+                else:
+                    ids, mask = self.chat.encode(content)
+                    new = [ids]
+                    masks.append(mask)
+            except BadRecord as error:
+                skipped.append(self.passed_over(place, error))
+                continue
+            arrays += new
+            size += sum(map(len, new))
+            ends += [size] * last
+        ids = np.concatenate(arrays or [[]], dtype=token_type(self.tokenizer.vocab_size), casting="unsafe")
+        return Encoded(ids, np.concatenate(masks) if masks else None, np.array(ends, np.int64), skipped)
+
+    def passed_over(self, place: str, error: BadRecord) -> str:
+        if not self.skip_bad_lines:
+            raise DataError(
+                f"{place} {error}. To pass over such records, set data.skip_bad_lines, or --skip_bad_lines in prepare."
+            ) from None
+        return f"{place} {error}"
+
+
+def grouped(parts: Iterator[Part]) -> Iterator[list[Part]]:
+    group: list[Part] = []
+    size = 0
+    for part in parts:
+        group.append(part)
+        size += len(part.content) if isinstance(part.content, str) else 2**12
+        if size >= GROUP_CHARACTERS or len(group) >= GROUP_PARTS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -1,0 +1,32 @@
+"""The batches of an evaluation: the same ones each time, in which each token counts once."""
+
+from collections.abc import Iterator
+
+from jaxlm.config.schema import Config
+from jaxlm.data.batches import HostBatch, stack
+from jaxlm.data.samples import Samples, Synthetic, spread
+from jaxlm.data.sources import Sources
+from jaxlm.data.tokenizer import Tokenizer
+
+
+class HeldOutBatches:
+    def __init__(self, config: Config, samples: Samples, tokenizer: Tokenizer | None) -> None:
+        self.samples, self.size = samples, config.train.global_batch
+        self.indices = list(spread(len(samples), (config.eval.batches or len(samples)) * self.size))
+        self.tokenizer = None if isinstance(samples, Synthetic) else tokenizer
+
+    def __iter__(self) -> Iterator[HostBatch]:
+        for start in range(0, len(self.indices), self.size):
+            yield stack([self.samples[index] for index in self.indices[start : start + self.size]], self.size)
+
+    def count_bytes(self, batch: HostBatch) -> int:
+        """The bytes of text that the targets stand for; 0 without a tokenizer."""
+        if self.tokenizer is None:
+            return 0
+        rows = zip(batch["targets"], batch["weights"], strict=True)
+        return sum(self.tokenizer.count_bytes(targets[weights > 0]) for targets, weights in rows)
+
+
+def held_out_batches(sources: Sources) -> dict[str, HeldOutBatches]:
+    sets = sources.held_out() if sources.config.eval.every else {}
+    return {name: HeldOutBatches(sources.config, samples, sources.any_tokenizer()) for name, samples in sets.items()}

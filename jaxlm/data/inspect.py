@@ -1,0 +1,59 @@
+"""One step's batch as text, with the source and the loss mask of each row."""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxlm.data.batches import HostBatch, TrainingBatches
+from jaxlm.data.tokenizer import Tokenizer
+
+# Text from a corpus must not move the cursor or set a terminal's colours.
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def spans(batch: HostBatch, row: int, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
+    """Runs of tokens that are learnt or not, in order. A token is learnt if predicting it counts in the loss."""
+    inputs, targets, weights = (batch[name][row].tolist() for name in ("inputs", "targets", "weights"))
+    length = (
+        max(np.flatnonzero(batch["inputs"][row] | batch["targets"][row] | (batch["weights"][row] != 0)), default=-1) + 1
+    )
+    tokens = []
+    for i in range(length):
+        if i == 0 or inputs[i] != targets[i - 1]:  # the first token of a row or of a conversation is no target
+            tokens.append((inputs[i], False))
+        tokens.append((targets[i], weights[i] > 0))
+    result = []
+    for learnt, run in itertools.groupby(tokens, key=lambda pair: pair[1]):
+        ids = [token for token, _ in run]
+        text = tokenizer.decode(np.array(ids), special=True) if tokenizer else "".join(f"{i} " for i in ids)
+        result.append({"text": text, "learnt": learnt})
+    return result
+
+
+def inspect_step(batches: TrainingBatches, step: int, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
+    """`step` is as in `metrics.jsonl`, where the first is 1."""
+    batch, paths = batches.batch(step - 1), {usage["name"]: usage["path"] for usage in batches.usage()}
+    return [
+        {
+            "row": row,
+            "source": name,
+            "path": paths[name],
+            "sample": number,
+            "epoch": number // len(batches.samples[name]),
+            "spans": spans(batch, row, tokenizer),
+            **{field: values[row].tolist() for field, values in batch.items()},
+        }
+        for row, (name, number) in enumerate(batches.schedule.rows(step - 1))
+    ]
+
+
+def as_text(row: dict[str, Any]) -> str:
+    learnt = sum(weight > 0 for weight in row["weights"])
+    title = (
+        f"--- row {row['row']}: {row['source']} ({row['path']}), sample {row['sample']:,}, epoch {row['epoch']}; "
+        f"{learnt:,} of {len(row['weights']):,} targets count"
+    )
+    body = "".join(span["text"] if span["learnt"] else f"⟦{span['text']}⟧" for span in row["spans"])
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], f"{title}\n{body}")

@@ -1,0 +1,59 @@
+"""Packs whole conversations into rows, each hidden from the others."""
+
+import bisect
+import collections
+
+import numpy as np
+
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.samples import Form, Sample
+
+
+def best_fit(sizes: np.ndarray, capacity: int) -> np.ndarray:
+    """The row of each item: in order, each goes into the fullest row that has room for it."""
+    rooms: list[int] = []  # the distinct amounts of room left, ascending
+    rows_with: dict[int, list[int]] = collections.defaultdict(list)
+    result, opened = np.empty(len(sizes), np.int64), 0
+    for item, size in enumerate(sizes.tolist()):
+        at = bisect.bisect_left(rooms, size)
+        if at == len(rooms):
+            room, row, opened = capacity, opened, opened + 1
+        else:
+            room, row = rooms[at], rows_with[rooms[at]].pop()
+            if not rows_with[room]:
+                del rooms[at]
+        result[item] = row
+        if not rows_with[room - size]:
+            bisect.insort(rooms, room - size)
+        rows_with[room - size].append(row)
+    return result
+
+
+class PackedConversations:
+    """One of n tokens takes n - 1 places, since its last token is only a target. A longer one than fits loses its end."""
+
+    def __init__(self, corpus: Corpus, form: Form) -> None:
+        self.corpus, self.form, length = corpus, form, form.data.seq_len
+        starts, lengths = corpus.sequences()
+        long = np.flatnonzero(lengths > length + 1)
+        useless = [i for i in long if not corpus.read(int(starts[i]) + 1, length, "mask").any()]
+        self.total, self.cut, self.dropped = len(starts), len(long), len(useless)
+        self.starts, self.counts = np.delete(starts, useless), np.delete(lengths, useless).clip(max=length + 1)
+        rows = best_fit(self.counts - 1, length)
+        self.by_row = np.argsort(rows, kind="stable")
+        self.row_starts = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+
+    def __len__(self) -> int:
+        return len(self.row_starts) - 1
+
+    def __getitem__(self, index: int) -> Sample:
+        members = self.by_row[self.row_starts[index] : self.row_starts[index + 1]]
+        spans = list(zip(self.starts[members].tolist(), self.counts[members].tolist(), strict=True))
+        tokens = [self.form.checked(self.corpus, *span) for span in spans]
+        return self.form.sample(
+            inputs=np.concatenate([each[:-1] for each in tokens], dtype=np.int32),
+            targets=np.concatenate([each[1:] for each in tokens], dtype=np.int32),
+            weights=np.concatenate([self.corpus.read(*span, "mask")[1:] for span in spans], dtype=np.float32),
+            ends=np.concatenate([np.arange(2, count + 1) == count for _, count in spans]),
+            isolate=True,
+        )

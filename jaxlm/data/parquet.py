@@ -1,0 +1,45 @@
+"""Streams the rows of a Parquet file, reading only the columns that can hold its text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from jaxlm.config.errors import DataError
+from jaxlm.data import decoding
+
+MAGIC = b"PAR1"
+BATCH_BYTES = 2**22
+
+
+def parquet_records(
+    file: Path, raw: IO[bytes], wanted: Callable[[Sequence[str]], list[str]]
+) -> Iterator[dict[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise DataError(
+            f'{file} is Parquet, which needs the parquet extra. In a checkout: pip install ".[parquet]"'
+        ) from None
+    try:
+        table = pyarrow.parquet.ParquetFile(
+            raw, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        columns = wanted(table.schema_arrow.names)
+        for number in range(table.num_row_groups):
+            group = table.metadata.row_group(number)
+            chunks = [group.column(i) for i in range(group.num_columns)]
+            chunks = [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns]
+            size, stored = sum(c.total_uncompressed_size for c in chunks), sum(c.total_compressed_size for c in chunks)
+            bomb = size > max(decoding.RECORD_LIMIT, decoding.MAX_EXPANSION * stored)
+            if bomb or size > decoding.RECORD_LIMIT * max(group.num_rows, 1):
+                raise DataError(
+                    f"{file}: the {group.num_rows:,} rows of group {number} expand from {stored:,} to {size:,} bytes, "
+                    f"past the limit of {decoding.RECORD_LIMIT:,} for a record or for data that compresses so well."
+                )
+            rows = min(max(BATCH_BYTES * group.num_rows // max(size, 1), 1), 1024)
+            for batch in table.iter_batches(rows, [number], columns):
+                yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise DataError(f"{file} is truncated or damaged Parquet ({reason}). Download or copy it again.") from None

@@ -1,0 +1,263 @@
+"""Writes raw files as a `.bin/.idx` pair. It streams, goes on after an interruption, and appears whole or not at all.
+
+The work is done in a hidden folder beside the output, with a record of how far it has safely come.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from jaxlm.config.errors import DataError, RunError
+from jaxlm.config.paths import sync, write_whole
+from jaxlm.data.decoding import blaming
+from jaxlm.data.encoding import Encoded, Encoder, Part, grouped
+from jaxlm.data.indexed import COMPANIONS, NOTE, NOTE_FORMAT, beside, read_note, read_shard, token_type, write_index
+from jaxlm.data.progress import progress_bar
+from jaxlm.data.readers import Reader
+from jaxlm.data.records import BadRecord
+
+SAVE_SECONDS = 2.0
+IN_FLIGHT = 3  # groups being tokenized while the next is read and the last is written
+MAX_SEQUENCE = 2**31 - 1  # the index holds lengths as int32
+
+
+@dataclass
+class Progress:
+    """How far the work has come. The scratch files are cut back to this when it goes on."""
+
+    inputs: str = ""  # a hash of the settings and of the files up to `file`
+    file: int = 0
+    parts: int = 0  # taken from that file
+    tokens: int = 0
+    documents: int = 0
+    closed: int = 0  # tokens in whole documents
+    learnt: int = 0
+    skipped: int = 0
+    first_skipped: str | None = None
+
+
+def stamp(file: Path) -> list[Any]:
+    with blaming(file):
+        status = file.stat()
+    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
+    """The first good record decides."""
+    for place, content in itertools.chain.from_iterable(Reader(file, encoder.text_field) for file in files):
+        if not isinstance(content, BadRecord):
+            return isinstance(content, list)
+        encoder.passed_over(place, content)
+    return False
+
+
+def settings_of(encoder: Encoder, chat: bool) -> list[Any]:
+    template = [encoder.chat.source, encoder.chat.variables] if chat else None
+    return [NOTE_FORMAT, encoder.tokenizer.fingerprint, encoder.text_field, template]
+
+
+@contextlib.contextmanager
+def locked(prefix: Path) -> Iterator[Path]:
+    """The scratch folder, for one process at a time. The system releases a dead process's lock."""
+    scratch = prefix.with_name(f".{prefix.name}.partial")
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # the last holder has just removed the folder
+            scratch.mkdir(exist_ok=True)
+            lock = (scratch / "lock").open("a")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_nlink:
+                break
+            lock.close()
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+    with lock:
+        try:
+            yield scratch
+        finally:
+            if not (scratch / "progress.json").exists():
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+class Preparation:
+    def __init__(self, files: Sequence[Path], encoder: Encoder, label: str) -> None:
+        self.files, self.encoder, self.label = files, encoder, label
+        self.stamps, self.chat = [stamp(file) for file in files], holds_chat(files, encoder)
+        self.settings, self.dtype = settings_of(encoder, self.chat), token_type(encoder.tokenizer.vocab_size)
+
+    def inputs(self, last_file: int) -> str:
+        """Files after that one may change without losing the work so far, such as one that held a broken line."""
+        return digest([self.settings, self.stamps[: last_file + 1]])
+
+    def write(self, prefix: Path, is_done: Callable[[], bool]) -> None:
+        try:
+            with locked(prefix) as scratch:
+                if is_done():  # by another process, while this one waited
+                    return
+                try:
+                    self.finish(scratch, self.tokenize(scratch), prefix)
+                except OSError:
+                    (scratch / "progress.json").unlink(missing_ok=True)  # give a full disk its room back
+                    raise
+        except OSError as error:
+            failure = (
+                RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else DataError
+            )  # no room, as against a bad path
+            raise failure(f"Cannot write {prefix}.bin: {error.strerror}. Nothing half-written is left.") from None
+
+    def saved_progress(self, scratch: Path) -> Progress:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            saved = Progress(**json.loads((scratch / "progress.json").read_bytes()))
+            whole = all((scratch / name).stat().st_size >= size for name, size in self.sizes(saved).items())
+            if whole and saved.inputs == self.inputs(saved.file) and (self.encoder.skip_bad_lines or not saved.skipped):
+                return saved
+        (scratch / "progress.json").unlink(missing_ok=True)
+        return Progress()
+
+    def sizes(self, done: Progress) -> dict[str, int]:
+        return {
+            "bin": done.tokens * self.dtype.itemsize,
+            "mask": done.tokens * self.chat,
+            "lengths": 4 * done.documents,
+        }
+
+    def groups(self, done: Progress) -> Iterator[tuple[int, int, int, list[Part]]]:
+        """Each group after those done, with its file's number, the parts taken from that, and the bytes read in all."""
+        first_file, first_part = done.file, done.parts
+        starts = [0, *itertools.accumulate(size for _, size, *_ in self.stamps)]
+        for number, file in itertools.islice(enumerate(self.files), first_file, None):
+            reader, taken = Reader(file, self.encoder.text_field), first_part if number == first_file else 0
+            for group in grouped(itertools.islice(self.encoder.parts(reader), taken, None)):
+                taken += len(group)
+                yield number, taken, starts[number] + (reader.bytes_read or self.stamps[number][1]), group
+
+    def tokenize(self, scratch: Path) -> Progress:
+        done, saved_at = self.saved_progress(scratch), time.monotonic()
+        label = f"{'Going on with' if done.tokens else 'Tokenizing'} {self.label}"
+        with contextlib.ExitStack() as stack:
+            outputs = {name: stack.enter_context((scratch / name).open("ab")) for name in self.sizes(done)}
+            for name, size in self.sizes(done).items():
+                outputs[name].truncate(size)
+            show = stack.enter_context(progress_bar(label, sum(size for _, size, *_ in self.stamps)))
+            pool = stack.enter_context(ThreadPoolExecutor(IN_FLIGHT))
+            work = ((*where, pool.submit(self.encoder.encode, group, self.chat)) for *where, group in self.groups(done))
+            for done.file, done.parts, bytes_read, future in ahead(work, IN_FLIGHT):
+                append(future.result(), outputs, done)
+                show(bytes_read, done.tokens)
+                if time.monotonic() - saved_at > SAVE_SECONDS:
+                    for output in outputs.values():
+                        output.flush()
+                        os.fsync(output.fileno())
+                    done.inputs = self.inputs(done.file)
+                    write_whole(scratch / "progress.json", json.dumps(dataclasses.asdict(done)))
+                    saved_at = time.monotonic()
+        return done
+
+    def finish(self, scratch: Path, done: Progress, prefix: Path) -> None:
+        if not done.documents:
+            (scratch / "progress.json").unlink(missing_ok=True)
+            skipped = f" All {done.skipped:,} records were passed over; {done.first_skipped}." if done.skipped else ""
+            raise DataError(f"{self.label} is empty: it holds no text.{skipped}")
+
+        def lengths() -> Iterator[np.ndarray]:
+            with (scratch / "lengths").open("rb") as file:
+                yield from (np.frombuffer(run, "<i4") for run in iter(lambda: file.read(2**18), b""))
+
+        with (scratch / "idx").open("wb") as out:
+            write_index(out, self.dtype, done.documents, lengths)
+        (scratch / NOTE[1:]).write_text(json.dumps(self.note(done), indent=1) + "\n")
+        made = [suffix for suffix in COMPANIONS if suffix != ".mask" or self.chat]
+        for suffix in made:
+            sync(scratch / suffix[1:])
+        # Nothing reads a pair that has no index, so the old one goes first and the new one comes last.
+        for suffix in reversed(COMPANIONS):
+            beside(prefix, suffix).unlink(missing_ok=True)
+        (scratch / "progress.json").unlink(missing_ok=True)
+        for suffix in made:
+            (scratch / suffix[1:]).replace(beside(prefix, suffix))
+        sync(prefix.parent)
+
+    def note(self, done: Progress) -> dict[str, Any]:
+        tokenizer = self.encoder.tokenizer
+        return {
+            "format": NOTE_FORMAT,
+            "tokenizer": tokenizer.name,
+            "vocab_size": tokenizer.vocab_size,
+            "vocab_fingerprint": tokenizer.vocab_fingerprint,
+            "eod": tokenizer.eod,
+            "chat": self.chat,
+            "files": len(self.files),
+            "documents": done.documents,
+            "tokens": done.tokens,
+            "learnt_tokens": done.learnt if self.chat else done.tokens,
+            "skipped": done.skipped,
+            "first_skipped": done.first_skipped,
+            "inputs": self.inputs(len(self.files)),
+        }
+
+
+def prepare(files: Sequence[Path], encoder: Encoder, prefix: Path, label: str, overwrite: bool) -> dict[str, Any]:
+    """Returns the note. Output from the same input is left as it is."""
+    job = Preparation(files, encoder, label)
+
+    def is_done() -> bool:
+        if not beside(prefix, ".idx").exists():
+            # Our own note beside a lone .bin is what a kill during the last renames leaves.
+            if beside(prefix, ".bin").exists() and not beside(prefix, NOTE).exists() and not overwrite:
+                raise DataError(
+                    f"{prefix}.bin exists, and jaxlm did not make it. Give another --out, or add --overwrite."
+                )
+            return False
+        with contextlib.suppress(DataError):
+            if read_shard(prefix).note.get("inputs") == job.inputs(len(files)):
+                return True
+        if not overwrite:
+            raise DataError(
+                f"{prefix}.idx exists, and was made from other input. Give another --out, or add --overwrite."
+            )
+        return False
+
+    job.write(prefix, is_done)
+    return read_note(prefix)
+
+
+def ahead(work: Iterator[tuple[Any, ...]], count: int) -> Iterator[tuple[Any, ...]]:
+    """The same items, each drawn `count` early so that its future has time to run."""
+    queue = collections.deque(itertools.islice(work, count - 1))
+    for item in work:
+        queue.append(item)
+        yield queue.popleft()
+    yield from queue
+
+
+def append(encoded: Encoded, outputs: dict[str, IO[bytes]], done: Progress) -> None:
+    ends = done.tokens + encoded.ends
+    done.tokens += len(encoded.ids)
+    # Only a huge text file can outgrow a sequence. It goes on as another document.
+    if (ends[0] if len(ends) else done.tokens) - done.closed > MAX_SEQUENCE:
+        ends = np.insert(ends, 0, done.closed + MAX_SEQUENCE)
+    outputs["bin"].write(encoded.ids.data)
+    outputs["lengths"].write(np.diff(ends, prepend=done.closed).astype("<i4").tobytes())
+    if encoded.mask is not None:
+        outputs["mask"].write(encoded.mask.data)
+        done.learnt += int(encoded.mask.sum())
+    done.documents, done.closed = done.documents + len(ends), int(ends[-1]) if len(ends) else done.closed
+    done.skipped += len(encoded.skipped)
+    done.first_skipped = done.first_skipped or next(iter(encoded.skipped), None)

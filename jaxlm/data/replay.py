@@ -1,0 +1,52 @@
+"""The order of samples of Megatron Core's `GPTDataset` and of GPT-NeoX's `GPT2Dataset`, for comparing loss curves.
+
+Both shuffle the documents of all the epochs together, cut that stream into windows, and shuffle the windows. So the
+index covers the whole run, and the order depends on the run's length.
+"""
+
+import numpy as np
+
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.samples import Form, Sample, text_sample
+
+# Megatron shuffles the last epoch by itself if the run takes less than this share of it.
+SEPARATE_BELOW = 0.8
+
+
+def shuffled_in_turn(rng: np.random.RandomState, *parts: np.ndarray) -> np.ndarray:
+    for part in parts:
+        rng.shuffle(part)
+    return np.concatenate(parts)
+
+
+class Replay:
+    def __init__(self, corpus: Corpus, form: Form, seed: int, samples: int) -> None:
+        self.corpus, self.form, self.length = corpus, form, form.data.seq_len
+        self.starts, self.lengths = corpus.sequences()
+        epochs = -(-(samples * self.length + 1) // len(corpus))
+
+        def windows(epochs: int) -> int:
+            return (epochs * len(corpus) - 1) // self.length
+
+        from_last = samples - windows(epochs - 1)
+        separate = form.data.order == "megatron" and epochs > 1 and from_last < int(SEPARATE_BELOW * windows(1))
+        rng, documents = np.random.RandomState(seed), np.arange(len(self.starts), dtype=np.int32)
+        together = epochs - separate
+        self.documents = shuffled_in_turn(rng, np.tile(documents, together), np.tile(documents, epochs - together))
+        self.ends = np.cumsum(self.lengths[self.documents])
+        self.windows = shuffled_in_turn(
+            rng, np.arange(windows(together)), np.arange(windows(together), windows(epochs))
+        )
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Sample:
+        at, spans = int(self.windows[index]) * self.length, []
+        stop, place = at + self.length + 1, int(np.searchsorted(self.ends, at, side="right"))
+        while at < stop:
+            document, end = self.documents[place], int(self.ends[place])
+            if end > at:
+                spans.append((int(self.starts[document] + self.lengths[document]) - (end - at), min(end, stop) - at))
+            at, place = end, place + 1
+        return text_sample(self.corpus, spans, self.form)

@@ -1,0 +1,33 @@
+"""What a run takes of a source, and what of the source is lost on the way."""
+
+from typing import Any
+
+from jaxlm.config.schema import Source
+from jaxlm.data.packing import PackedConversations
+from jaxlm.data.samples import Samples, Windows
+
+
+def usage_of(source: Source, samples: Samples | None, used: int) -> dict[str, Any]:
+    usage: dict[str, Any] = {"name": source.name, "path": source.path, "samples": used}
+    if isinstance(samples, Windows | PackedConversations):
+        usage.update(tokens=len(samples.corpus), epochs=used / len(samples))
+        if notes := [shard.note for shard in samples.corpus.shards if shard.note.get("skipped")]:
+            usage.update(skipped=sum(note["skipped"] for note in notes), first_skipped=notes[0]["first_skipped"])
+    if isinstance(samples, PackedConversations):
+        usage.update(conversations=samples.total, cut=samples.cut, dropped=samples.dropped)
+    return usage
+
+
+def describe(usage: dict[str, Any]) -> str:
+    text = usage["path"]
+    if "tokens" in usage:
+        text += f", {usage['tokens']:,} tokens, {usage['epochs']:,.{2 if usage['epochs'] >= 0.1 else 4}f} epochs"
+    if "unknown_because" in usage:
+        text += f", epochs unknown: {usage['unknown_because']}"
+    if "conversations" in usage:
+        text += f"; {usage['cut']:,} of {usage['conversations']:,} conversations are cut at data.seq_len"
+    if usage.get("dropped"):
+        text += f", and {usage['dropped']:,} of those are left out, since the cut comes before the assistant speaks"
+    if usage.get("skipped"):
+        text += f"; {usage['skipped']:,} bad records were skipped (the first: {usage['first_skipped']})"
+    return text

@@ -1,0 +1,54 @@
+"""cuDNN's fused attention over rows of several documents, with no sequence x sequence mask."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn  # JAX has no public way to pass offsets
+from jaxtyping import Int
+
+from jaxlm.ops.blocked_attention import blocked_attention
+
+
+def is_supported() -> bool:
+    return cudnn.check_compute_capability("9.0")
+
+
+def lengths_and_offsets(segments: Int[Array, "batch seq"], limit: int) -> tuple[Array, Array]:
+    """For `limit` documents in each row. Unused places hold -1, and there is one more offset than length."""
+    numbers, segments = jnp.arange(limit + 1)[:, None], jnp.minimum(segments, limit - 1)[:, None]
+    lengths, offsets = (segments == numbers).sum(-1, dtype=jnp.int32), (segments < numbers).sum(-1, dtype=jnp.int32)
+    return jnp.where(lengths > 0, lengths, -1)[:, :-1], jnp.where(lengths > 0, offsets, -1)
+
+
+def _fused(q: Array, k: Array, v: Array, segments: Array, limit: int) -> Array:
+    lengths, offsets = lengths_and_offsets(segments, limit)
+    packing: dict[str, Any] = dict(q_seqlen=lengths, kv_seqlen=lengths, q_offsets=offsets, kv_offsets=offsets)
+    return cudnn.dot_product_attention(q, k, v, **packing, scale=q.shape[-1] ** -0.5, mask_type=cudnn.MaskType.CAUSAL)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def packed_attention(q: Array, k: Array, v: Array, segments: Array, limit: int) -> Array:
+    """cuDNN needs a limit on a row's documents. A micro-batch past it is done again in blocks: slower, but exact."""
+    return _forward(q, k, v, segments, limit)[0]
+
+
+def _forward(q: Array, k: Array, v: Array, segments: Array, limit: int) -> tuple[Array, tuple]:
+    out, pull_back = jax.vjp(functools.partial(_fused, segments=segments, limit=limit), q, k, v)
+    out = lax.cond(segments.max() >= limit, lambda: blocked_attention(q, k, v, segments), lambda: out)
+    return out, (pull_back, q, k, v, segments)
+
+
+def _backward(limit: int, saved: tuple, grad: Array) -> tuple:
+    pull_back, q, k, v, segments = saved
+    grads = pull_back(grad)
+
+    def in_blocks() -> tuple:
+        return jax.vjp(functools.partial(blocked_attention, segments=segments), q, k, v)[1](grad)
+
+    return *lax.cond(segments.max() >= limit, in_blocks, lambda: grads), None
+
+
+packed_attention.defvjp(_forward, _backward)
