@@ -2,63 +2,61 @@
 
     python benchmarks/loop_overhead.py [--data=FILES] [--rounds=N]
 
-The model is that of throughput.py. The loop and the bare step run in alternation, and each loop's speed is divided by
-the mean of the bare runs before and after it.
+The model is that of throughput.py. A shared machine's speed wanders by a tenth within seconds, so the two alternate
+closely: after every second step the real loop is held while the bare step takes two. Holding it drains its pipeline,
+which counts against the loop. A round is ten steps of each, and so has one logged row.
 """
 
 import argparse
 import contextlib
-import itertools
 import json
-import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
+from unittest import mock
 
 import jax
+import numpy as np
 from throughput import MODEL
 
 import jaxlm
+from jaxlm.monitor.trace import TraceWindow
 
-STEPS = 20
+TURN, ROUND = 2, 10
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="builtin")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     config = jaxlm.default_config()
     config.model.update(MODEL)
     config.data.update(train=args.data, tokenizer="bytes", seq_len=512)
-    config.train.update(global_batch=4, steps=STEPS + 1, log_every=10)
+    config.train.update(global_batch=4, steps=ROUND * (args.rounds + 1) + 1, log_every=ROUND)
     config.checkpoint.every = config.eval.every = 0
     state, batch = jaxlm.init_state(config), jax.device_put(jaxlm.get_batch(config, 0))
     step = jax.jit(jaxlm.make_train_step(config), donate_argnums=0)
 
-    def bare() -> float:
+    marks = []  # when the loop was held, and when it was let go
+
+    def hold(_trace: TraceWindow, number: int, loop_state: object) -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(step(state, batch))
-        began = time.perf_counter()
-        for _ in range(STEPS):
-            state, _ = step(state, batch)
-        jax.block_until_ready(state)
-        return (time.perf_counter() - began) / STEPS
+        if number % TURN == 1:
+            jax.block_until_ready(loop_state)
+            held = time.perf_counter()
+            for _ in range(TURN):
+                state, _ = step(state, batch)
+            jax.block_until_ready(state)
+            marks.append((held, time.perf_counter()))
 
-    def loop() -> float:
-        with tempfile.TemporaryDirectory() as workdir, contextlib.redirect_stdout(sys.stderr):
+    # The loop calls this method before each step.
+    with mock.patch.object(TraceWindow, "before", hold), tempfile.TemporaryDirectory() as workdir:
+        with contextlib.redirect_stdout(sys.stderr):
             jaxlm.train(config, workdir)
-            rows = [json.loads(line) for line in Path(workdir, "metrics.jsonl").read_text().splitlines()]
-        # As in the bare run, the first step is not timed. A row's time is the mean since the row before.
-        return sum((b["step"] - a["step"]) * b["step_time"] for a, b in itertools.pairwise(rows)) / STEPS
-
-    ratios, before = [], bare()
-    for _ in range(args.rounds):
-        whole, after = loop(), bare()
-        ratios.append((before + after) / 2 / whole)
-        before = after
-    print(json.dumps({"ratio": statistics.median(ratios), "target": 0.97, "rounds": ratios}))
+    held, released = np.array(marks[ROUND // TURN :]).T  # the first round warms up
+    bare, loop = (x.reshape(args.rounds, -1).sum(axis=1) for x in ((released - held)[:-1], held[1:] - released[:-1]))
+    print(json.dumps({"ratio": np.median(bare / loop), "target": 0.97, "rounds": (bare / loop).round(3).tolist()}))
 
 
 if __name__ == "__main__":

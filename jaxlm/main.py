@@ -26,9 +26,7 @@ def run_command(argv: Sequence[str] | None = None) -> int:
         flags, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
         args = make_parser().parse_args(flags, argparse.Namespace(overrides=overrides))
         if overrides and "config" not in args:
-            raise ConfigError(
-                f"jaxlm {args.command} takes no config, so --config.{next(iter(overrides))} has no effect. Leave it out."
-            )
+            raise ConfigError(f"jaxlm {args.command} takes no config. Leave out --config.{next(iter(overrides))}.")
         COMMANDS[args.command].run(args)
     except (ConfigError, DataError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)

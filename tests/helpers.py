@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,15 @@ import jax
 import numpy as np
 
 import jaxlm
-from jaxlm.config.load import as_config_dict, override
+from jaxlm.config.load import as_config_dict, checked, override
 from jaxlm.config.schema import Config
+from jaxlm.data.batches import TrainingBatches
+from jaxlm.data.cache import cached
+from jaxlm.data.encoding import Encoder
+from jaxlm.data.files import find_files
+from jaxlm.data.indexed import read_shard
+from jaxlm.data.sources import Sources, completed
+from jaxlm.data.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -115,3 +123,32 @@ def stored_arrays(workdir, step):
     path, reader = Path(workdir) / f"checkpoints/{step}/state", ocp.PyTreeCheckpointer()
     names = reader.metadata(path).item_metadata.tree
     return reader.restore(path, restore_args={name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names})
+
+
+def text_config(source, train=(), **data):
+    return tiny(data=dict(train=str(source), tokenizer="bytes") | data, train=dict(global_batch=4) | dict(train))
+
+
+def training_batches(config):
+    return TrainingBatches(Sources(completed(checked(config))))
+
+
+def stream(texts):
+    return np.array([token for text in texts for token in (*text.encode(), 256)])
+
+
+def write_pair(prefix, sequences, dtype="<i4", boundaries=None):
+    """A `.bin/.idx` pair, written from the format's description and not by jaxlm."""
+    code = {"u1": 1, "i1": 2, "<i2": 3, "<i4": 4, "<i8": 5, "<f8": 6, "<u2": 8}[dtype]
+    lengths = np.array([len(sequence) for sequence in sequences], "<i4")
+    offsets = (np.cumsum(lengths) - lengths).astype("<i8") * np.dtype(dtype).itemsize
+    boundaries = np.array(range(len(lengths) + 1) if boundaries is None else boundaries, "<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(boundaries))
+    Path(f"{prefix}.idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + boundaries.tobytes())
+    Path(f"{prefix}.bin").write_bytes(b"".join(np.array(sequence, dtype).tobytes() for sequence in sequences))
+    return str(prefix)
+
+
+def prepared(file, tokenizer="bytes", **options):
+    """The shard that a raw file gives."""
+    return read_shard(cached(str(file), find_files(str(file)), Encoder(load_tokenizer(tokenizer), **options)))

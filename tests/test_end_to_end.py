@@ -4,9 +4,10 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 
-from tests.helpers import ROOT, environment, python, rows
+from tests.helpers import ROOT, environment, python, rows, stored_arrays
 
 pytestmark = pytest.mark.slow
 
@@ -26,3 +27,28 @@ def test_prose_is_learnt_through_the_gpt2_tokenizer(shared, tmp_path):
     python("-m", "jaxlm.main", "--config=quickstart", *data, *sizes, f"--workdir={tmp_path}")
     assert rows(tmp_path)[0]["loss"] > 10.5
     assert rows(tmp_path, "eval_loss")[-1]["eval_loss"] < 6.5
+
+
+def test_staged_adamw_learns_prose_then_maths_then_chat_and_resumes_at_each_edge(shared, tmp_path):
+    sources = dict(pretraining="prose", domain_adaptation="maths", instruction_tuning="instruct/gsm8k_messages.jsonl")
+    sizes = {"model.width": 64, "model.heads": 2, "model.layers": 2, "model.vocab_size": None, "data.seq_len": 512}
+    sizes |= {"train.global_batch": 4, "train.micro_batch": 2, "train.log_every": 1, "eval.batches": 4}
+    sizes |= {"data.tokenizer": "bytes", "data.split": "98,2", "optimizer.lr": 3e-3, "schedule.warmup_steps": 5}
+    sizes |= {"stages.1.lr": 1e-3, "stages.2.lr": 1e-3, "stages.2.schedule.warmup_steps": 5}
+    for i, path in enumerate(sources.values()):
+        sizes |= {f"stages.{i}.steps": 40, f"stages.{i}.data.train": shared / "data" / path}
+    command = [
+        "-m",
+        "jaxlm.main",
+        "--config=staged_adamw",
+        *(f"--config.{key}={value}" for key, value in sizes.items()),
+    ]
+    assert "conversations are cut" in python(*command, f"--workdir={tmp_path}/whole").stdout
+    before = {f"eval_loss/{name}": rows(tmp_path / "whole")[0]["loss"] for name in sources}
+    for name, after in zip(sources, rows(tmp_path / "whole", "eval_loss"), strict=True):
+        assert after[f"eval_loss/{name}"] < before[f"eval_loss/{name}"] - 0.02
+        before = after
+    for stop in (40, 80, None):
+        python(*command, f"--workdir={tmp_path}/broken", f"--config.train.stop_at={stop}")
+    assert [row["loss"] for row in rows(tmp_path / "broken")] == [row["loss"] for row in rows(tmp_path / "whole")]
+    np.testing.assert_equal(stored_arrays(tmp_path / "broken", 120), stored_arrays(tmp_path / "whole", 120))

@@ -44,7 +44,7 @@ def test_the_run_folder_holds_the_config_the_metrics_and_the_checkpoints(unbroke
     assert [(row["step"], row["tokens"]) for row in training] == [(step, step * 256) for step in range(1, 9)]
     assert [row["lr"] for row in training] == pytest.approx(jaxlm.make_schedule(staged(corpus))(np.arange(8)))
     assert all(row["tokens_per_second"] == pytest.approx(256 / row["step_time"]) for row in training)
-    assert [row["step"] for row in evaluations] == [4, 8]
+    assert [row["step"] for row in evaluations] == [4, 5, 8]
     assert evaluations[1]["eval_loss"] < evaluations[0]["eval_loss"] < training[0]["loss"]
     # About one token in 30 is an end token, which has a loss and no bytes.
     assert 1.02 < evaluations[0]["eval_bits_per_byte"] * math.log(2) / evaluations[0]["eval_loss"] < 1.05

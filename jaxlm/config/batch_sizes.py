@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from jaxlm.config.errors import ConfigError, either
+from jaxlm.config.errors import ConfigError, divisors, either
 from jaxlm.config.schema import TrainConfig
 
 
@@ -62,7 +62,7 @@ def batch_sizes(train: TrainConfig) -> BatchSizes:
         shares = [Fraction(str(share)) for share in ramp.double_at]
         samples = Fraction(train.samples or 0)
         if not samples:  # the shares are of samples, so find how many this many steps will take
-            spans = (b - a for a, b in itertools.pairwise([0, *shares, 1]))
+            spans = (b - a for a, b in itertools.pairwise([Fraction(0), *shares, Fraction(1)]))
             samples = Fraction(train.steps) / sum(span / size for span, size in zip(spans, sizes, strict=True))
         return BatchSizes.rising(sizes, [share * samples for share in shares])
     if ramp.start and ramp.increment and ramp.samples:
@@ -76,14 +76,15 @@ def check_ramp(train: TrainConfig) -> None:
     linear = (ramp.start, ramp.increment, ramp.samples)
     if any(linear) and (not all(linear) or ramp.double_at):
         raise ConfigError(
-            "Set all of train.ramp.start, train.ramp.increment and train.ramp.samples, or train.ramp.double_at alone."
+            "A ramp is incomplete or mixed. Set all of train.ramp.start, train.ramp.increment and "
+            "train.ramp.samples, or train.ramp.double_at alone."
         )
     if ramp.start and ramp.start > batch:
         raise ConfigError(f"train.ramp.start ({ramp.start}) is more than train.global_batch ({batch}). Lower it.")
     if ramp.start and ramp.increment and (rise := batch - ramp.start) % ramp.increment:
         raise ConfigError(
             f"train.global_batch ({batch}) minus train.ramp.start ({ramp.start}) is not a multiple of "
-            f"train.ramp.increment ({ramp.increment}). Set that to {either([n for n in range(1, rise + 1) if rise % n == 0])}."
+            f"train.ramp.increment ({ramp.increment}). Set that to {either(divisors(rise))}."
         )
     if list(ramp.double_at) != sorted(set(ramp.double_at)):
         raise ConfigError(f"train.ramp.double_at {ramp.double_at} must rise, as (0.125, 0.25, 0.5) does.")

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from jaxlm.config.errors import ConfigError, either
-from jaxlm.config.resolve import divisors, nearest_multiples, tensor_sizes
+from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
+from jaxlm.config.resolve import tensor_sizes
 from jaxlm.config.schema import Config
 
 

@@ -1,6 +1,7 @@
-"""The failures that end a command with a message instead of a traceback."""
+"""The failures that end a command with a message instead of a traceback, and the suggestions in such messages."""
 
 import difflib
+import math
 from collections.abc import Iterable
 
 
@@ -26,3 +27,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def divisors(n: int) -> list[int]:
+    small = [i for i in range(1, math.isqrt(n) + 1) if n % i == 0]
+    return sorted({*small, *(n // i for i in small)})
+
+
+def nearest_multiples(value: int, factor: int) -> str:
+    below = value // factor * factor
+    return either(n for n in (below, below + factor) if n)

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 from jaxlm.config.batch_sizes import batch_sizes, check_ramp
-from jaxlm.config.errors import ConfigError, either
+from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.schema import Config, ModelConfig, ScheduleConfig, Source, Stage, TrainConfig
 from jaxlm.config.sources import check_sources, mixture_of
 
@@ -38,16 +38,6 @@ def phases(config: Config) -> list[Phase]:
         result.append(Phase(stage.name, start, stage.steps, lr, decay, schedule, sources))
         start += stage.steps or 0  # a length in epochs is unknown until the data is read
     return result
-
-
-def divisors(n: int) -> list[int]:
-    small = [i for i in range(1, math.isqrt(n) + 1) if n % i == 0]
-    return sorted({*small, *(n // i for i in small)})
-
-
-def nearest_multiples(value: int, factor: int) -> str:
-    below = value // factor * factor
-    return either(n for n in (below, below + factor) if n)
 
 
 def resolve(config: Config) -> Config:

@@ -88,7 +88,7 @@ class TrainingBatches:
         if data.order != "jaxlm":
             if not isinstance(samples, Windows):
                 raise ConfigError(
-                    f"data.order ({data.order}) is for plain text, not conversations or synthetic data. Set it to jaxlm."
+                    f"data.order ({data.order}) is for plain text, not chat or synthetic data. Set it to jaxlm."
                 )
             wanted = train.samples or self.schedule.sizes.samples_before(train.steps)
             samples = Replay(samples.corpus, samples.form, train.seed, wanted)

@@ -88,7 +88,7 @@ class ChatEncoder:
                 start = len(prompt)
             else:  # the template rewrites earlier turns, or has no prompt: find the text by a stand-in for it
                 marked = self.render([*messages[:i], message | {"content": "\ue000"}, *messages[i + 1 :]])
-                start = text.find(content, max(marked.find("\ue000"), cursor))
+                start = max(marked.find("\ue000"), cursor) if "\ue000" in marked else -1
             # A template may drop the reasoning of earlier turns.
             kept = next(
                 (part for part in (content, content.rpartition("</think>")[2].strip()) if part in text[start:]), None

@@ -61,7 +61,7 @@ def encoding_of(start: bytes, file: Path) -> str:
 
 
 class TextFile:
-    """Line ends are left as they are. A byte that is not UTF-8 comes out as a lone surrogate, for `is_valid` to find."""
+    """Line ends are left as they are. A byte that is not UTF-8 becomes a lone surrogate, for `is_valid` to find."""
 
     def __init__(self, file: Path, raw: io.BufferedReader) -> None:
         self.file, self.raw, self.characters = file, raw, 0

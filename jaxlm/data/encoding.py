@@ -61,7 +61,7 @@ class Encoder:
             yield Part(place, held, first)
 
     def encode(self, parts: list[Part], chat: bool) -> Encoded:
-        """Each text is framed as the tokenizer frames it, and ended by the end token. Conversations are left as rendered."""
+        """A text gets the tokenizer's frame and the end token. A conversation is left as its template renders it."""
         before, after = self.tokenizer.frame
         opening, closing = (
             np.array(before, int),
@@ -90,7 +90,7 @@ class Encoder:
             arrays += new
             size += sum(map(len, new))
             ends += [size] * last
-        ids = np.concatenate(arrays or [[]], dtype=token_type(self.tokenizer.vocab_size), casting="unsafe")
+        ids = np.concatenate(arrays or [opening[:0]], dtype=token_type(self.tokenizer.vocab_size), casting="unsafe")
         return Encoded(ids, np.concatenate(masks) if masks else None, np.array(ends, np.int64), skipped)
 
     def passed_over(self, place: str, error: BadRecord) -> str:

@@ -42,7 +42,7 @@ def pair_prefix(file: Path) -> Path | None:
 
 
 def find_files(spec: str) -> list[Path]:
-    """In a fixed order, a pair as its `.idx`. A name that exists is taken as it stands, even if it looks like a glob."""
+    """In a fixed order, a pair as its `.idx`. A name that exists is taken as it is, even if it looks like a glob."""
     path = Path(spec).expanduser()
     if path.name and not path.is_file() and any(beside(path, suffix).is_file() for suffix in (".idx", ".bin")):
         return [beside(path, ".idx")]

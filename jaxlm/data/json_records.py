@@ -11,7 +11,8 @@ from jaxlm.data.decoding import TextFile, too_long
 
 DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string can mean only one thing
 # Joining files leaves byte-order marks between records.
-GAP = re.compile(r"[ \t\r\n\ufeff]*")
+BLANK = " \t\r\n\ufeff"
+GAP = re.compile(f"[{BLANK}]*")
 LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -23,7 +24,7 @@ class Broken(NamedTuple):
 
 def parse_line(line: str) -> Any:
     try:
-        return DECODER.decode(line.strip(" \t\r\n\ufeff"))
+        return DECODER.decode(line.strip(BLANK))
     except json.JSONDecodeError as error:
         return Broken(f"is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
     except (RecursionError, ValueError):
@@ -31,22 +32,26 @@ def parse_line(line: str) -> Any:
 
 
 def lines(source: TextFile, start: str) -> Iterator[tuple[int, str]]:
-    number, pending, size, chunk = 1, [], 0, start
+    """Those that are not blank, with their numbers."""
+    number, size, chunk = 1, 0, start
+    pending: list[str] = []
     while chunk:
-        while chunk.endswith("\r") and (more := source.read(1)):  # keep CR LF together
-            chunk += more
-            if more == "\r":
-                break
-        *whole, rest = LINE_END.split(chunk) if "\r" in chunk else chunk.split("\n")
+        chunk += source.read(1) if chunk.endswith("\r") else ""  # keep CR LF together
+        chunk = chunk.replace("\r\n", "\n").replace("\r", "\n") if "\r" in chunk else chunk
+        if not size and chunk.isspace():
+            number, chunk = number + chunk.count("\n"), ""
+        *whole, rest = chunk.split("\n")
         for line in whole:
-            yield number, "".join([*pending, line]) if pending else line
+            if (line := "".join([*pending, line]) if pending else line).strip(BLANK):
+                yield number, line
             number, pending, size = number + 1, [], 0
         pending.append(rest)
         size += len(rest)
         if size > decoding.RECORD_LIMIT:
             raise too_long(f"{source.file}, line {number}")
         chunk = source.read()
-    yield number, "".join(pending)
+    if (line := "".join(pending)).strip(BLANK):
+        yield number, line
 
 
 class Values:
@@ -113,11 +118,11 @@ class Values:
 
 def json_records(source: TextFile, start: str) -> Iterator[tuple[int, Any]]:
     """Each record, or `Broken`, with the number of its first line. `start` is what has been read already."""
-    first, *others = [line for line in LINE_END.split(start.lstrip(" \t\r\n\ufeff"), 50) if line.strip()] or [""]
+    first, *others = [line for line in LINE_END.split(start.lstrip(BLANK), 50) if line.strip()] or [""]
     # One broken line at the top does not make JSONL anything else.
     whole_lines = any(line.startswith("{") and isinstance(parse_line(line), dict) for line in (first, *others[:1]))
     is_array = first.startswith("[")
     if is_array or (first.startswith("{") and others and not whole_lines and not first.rstrip().endswith("}")):
         yield from Values(source, start)
     else:
-        yield from ((number, parse_line(line)) for number, line in lines(source, start) if line.strip(" \t\ufeff"))
+        yield from ((number, parse_line(line)) for number, line in lines(source, start))

@@ -30,7 +30,7 @@ def best_fit(sizes: np.ndarray, capacity: int) -> np.ndarray:
 
 
 class PackedConversations:
-    """One of n tokens takes n - 1 places, since its last token is only a target. A longer one than fits loses its end."""
+    """One of n tokens takes n - 1 places, since its last is only a target. One that does not fit loses its end."""
 
     def __init__(self, corpus: Corpus, form: Form) -> None:
         self.corpus, self.form, length = corpus, form, form.data.seq_len

@@ -14,7 +14,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -247,7 +247,7 @@ def ahead(work: Iterator[tuple[Any, ...]], count: int) -> Iterator[tuple[Any, ..
     yield from queue
 
 
-def append(encoded: Encoded, outputs: dict[str, IO[bytes]], done: Progress) -> None:
+def append(encoded: Encoded, outputs: Mapping[str, IO[bytes]], done: Progress) -> None:
     ends = done.tokens + encoded.ends
     done.tokens += len(encoded.ids)
     # Only a huge text file can outgrow a sequence. It goes on as another document.

@@ -61,8 +61,8 @@ class Form:
             where += f" of {shard.prefix}.bin" * (len(corpus.shards) > 1)
             if limit == self.tokenizer_size:
                 raise DataError(
-                    f"{where}, and data.tokenizer ({self.data.tokenizer}) has only {limit} tokens. The data was made by "
-                    "another tokenizer: set data.tokenizer to that one, or to None and set model.vocab_size."
+                    f"{where}, and data.tokenizer ({self.data.tokenizer}) has only {limit} tokens. The data was made "
+                    "by another tokenizer: set data.tokenizer to that one, or to None and set model.vocab_size."
                 )
             raise DataError(
                 f"{where}, outside model.vocab_size ({self.vocab_size}). Set model.vocab_size to the size of the "

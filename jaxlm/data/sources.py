@@ -79,7 +79,8 @@ class Sources:
             made_by = f"{shard.prefix}.bin was made by another tokenizer ({shard.note['tokenizer']})"
             if tokenizer and shard.note["vocab_fingerprint"] != tokenizer.vocab_fingerprint:
                 raise DataError(
-                    f"{made_by} than data.tokenizer ({tokenizer.name}). Set that to {shard.note['tokenizer']}, or prepare the data again."
+                    f"{made_by} than data.tokenizer ({tokenizer.name}). "
+                    f"Set that to {shard.note['tokenizer']}, or prepare the data again."
                 )
             if shard.note["vocab_fingerprint"] != noted[0].note["vocab_fingerprint"]:
                 raise DataError(
@@ -132,7 +133,7 @@ class Sources:
         samples, length = self.samples(source, held_out=False), self.config.data.seq_len
         if isinstance(samples, PackedConversations) and not samples:
             raise DataError(
-                f"No conversation in {source.path} reaches an assistant's turn within data.seq_len ({length}). Raise it."
+                f"No conversation in {source.path} reaches the assistant within data.seq_len ({length}). Raise it."
             )
         if not samples:
             raise DataError(

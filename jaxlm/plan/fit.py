@@ -9,8 +9,7 @@ import jax
 
 from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.devices import micro_batch, usable_meshes
-from jaxlm.config.errors import ConfigError
-from jaxlm.config.resolve import divisors
+from jaxlm.config.errors import ConfigError, divisors
 from jaxlm.config.schema import Config
 from jaxlm.plan.hardware import GIB, Hardware
 from jaxlm.plan.memory import memory_bytes, memory_parts

@@ -1,28 +1,24 @@
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import jaxlm
 from jaxlm.config.load import checked
+from jaxlm.config.schema import Source
 from jaxlm.data import samples
-from jaxlm.data.batches import TrainingBatches, held_out_batches
+from jaxlm.data.batches import TrainingBatches
 from jaxlm.data.builtin import FILE_NAME
-from jaxlm.data.sources import completed
-from tests.helpers import sentences, tiny, write_jsonl
-
-
-def text_config(source, train=(), **data):
-    return tiny(data=dict(train=str(source), tokenizer="bytes") | data, train=dict(global_batch=4) | dict(train))
+from jaxlm.data.held_out import held_out_batches
+from jaxlm.data.sources import Sources, completed
+from tests.helpers import sentences, stream, text_config, tiny, training_batches, write_jsonl, write_pair
 
 
 def inputs(config, steps, name="inputs"):
-    batches = TrainingBatches(completed(checked(config)))
+    batches = training_batches(config)
     return np.concatenate([batches.batch(step)[name] for step in steps])
-
-
-def stream(texts):
-    return np.array([token for text in texts for token in (*text.encode(), 256)])
 
 
 def test_documents_are_packed_end_to_end_with_an_end_token(corpus):
@@ -65,9 +61,9 @@ def test_a_resume_at_any_step_of_three_epochs_sees_the_same_batches(tmp_path):
     )
     steps = config.train.steps
     assert steps == -(-3 * ((len(stream(sentences(10))) - 1) // 16) // 4)
-    unbroken = list(TrainingBatches(config).prefetched(0, steps, dict))
+    unbroken = list(TrainingBatches(Sources(config)).prefetched(0, steps, dict))
     for stop in range(1, steps):
-        np.testing.assert_equal(list(TrainingBatches(config).prefetched(stop, steps, dict)), unbroken[stop:])
+        np.testing.assert_equal(list(TrainingBatches(Sources(config)).prefetched(stop, steps, dict)), unbroken[stop:])
 
 
 def test_sample_numbers_may_pass_2_to_the_32(corpus):
@@ -86,13 +82,23 @@ def test_a_stage_that_returns_to_a_source_goes_on_where_it_stopped(corpus, tmp_p
 
 def test_the_end_token_belongs_to_the_document_that_it_ends(tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", ["ab", "c", "defgh"])
-    config = text_config(file, seq_len=8, isolate_documents=True)
-    assert jaxlm.get_batch(config, 0)["segment_ids"][0].tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
+    options = dict(seq_len=8, isolate_documents=True, reset_positions=True, mask_eod_loss=True)
+    # Without a tokenizer the index alone says where documents end. With one, so does the token.
+    by_index = write_pair(tmp_path / "b", [[1, 2, 9], [3], [9], [4, 5, 6, 7, 9]], boundaries=[0, 1, 3, 4])
+    by_token = write_pair(tmp_path / "c", [[1, 2, 256, 3, 256, 4, 5, 6, 7, 256]])
+    for source, tokenizer in ((file, "bytes"), (by_index, None), (by_token, "bytes")):
+        batch = jaxlm.get_batch(text_config(source, tokenizer=tokenizer, **options), 0)
+        assert batch["segment_ids"][0].tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
+        assert batch["positions"][0].tolist() == [0, 1, 2, 0, 1, 0, 1, 2]
+        assert batch["weights"][0].tolist() == [1, 1, 0, 1, 0, 1, 1, 1]
+    by_sample = jaxlm.get_batch(text_config(file, dict(loss_average="sample"), **options), 0)
+    np.testing.assert_allclose(by_sample["weights"], batch["weights"] / 6)
 
 
-def test_an_end_token_of_id_0_is_not_taken_for_padding():
-    sample = samples.as_sample(np.array([5, 6, 0]), 8, None)
-    assert sample["targets"][sample["weights"] > 0].tolist() == [6, 0]
+def test_an_end_token_of_id_0_is_not_taken_for_padding(corpus, tmp_path):
+    config = text_config(corpus, eval=write_pair(tmp_path / "a", [[5, 6, 0]]), seq_len=8)
+    (batch,) = held_out_batches(Sources(checked(config)))["eval"]
+    assert batch["targets"][batch["weights"] > 0].tolist() == [6, 0]
 
 
 @pytest.mark.parametrize(
@@ -100,17 +106,17 @@ def test_an_end_token_of_id_0_is_not_taken_for_padding():
 )
 def test_the_split_holds_out_the_last_documents_and_counts_each_token_once(tmp_path, texts, held):
     config = checked(text_config(write_jsonl(tmp_path / "a.jsonl", texts), split="9,1"))
-    batches = held_out_batches(config, None)
+    batches = held_out_batches(Sources(config))["train"]
     np.testing.assert_array_equal(np.concatenate([b["targets"][b["weights"] > 0] for b in batches]), held[1:])
     assert sum(batches.count_bytes(batch) for batch in batches) == np.sum(held[1:] != 256)
-    assert len(TrainingBatches(config).samples[config.data.train]) == (len(stream(texts)) - len(held) - 1) // 16
+    assert len(TrainingBatches(Sources(config)).samples["train"]) == (len(stream(texts)) - len(held) - 1) // 16
 
 
 def test_builtin_is_python_and_a_runs_own_copy_comes_first(tmp_path):
     config = checked(tiny(data=dict(train="builtin", seq_len=512)))
-    assert b"def " in TrainingBatches(config).batch(0)["inputs"].astype(np.uint8).tobytes()
+    assert b"def " in TrainingBatches(Sources(config)).batch(0)["inputs"].astype(np.uint8).tobytes()
     (tmp_path / FILE_NAME).write_text(json.dumps({"text": "q" * 9999}))
-    assert (TrainingBatches(config, tmp_path).batch(0)["inputs"] == ord("q")).all()
+    assert (TrainingBatches(Sources(config, tmp_path)).batch(0)["inputs"] == ord("q")).all()
 
 
 def test_an_id_outside_the_vocabulary_is_caught_at_the_start_or_in_its_batch(tmp_path, monkeypatch):
@@ -160,3 +166,38 @@ def test_a_folder_and_a_glob_are_read_in_order_and_a_changed_file_afresh(tmp_pat
         )
     (tmp_path / "b.txt").write_text("c" * 40)
     assert inputs(text_config(tmp_path, shuffle=False), [0])[-1, -1] == ord("c")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_token_of_an_epoch_is_a_target_once_whatever_the_shards_and_the_layout(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    length, size, total = int(rng.integers(1, 40)), 4 * int(rng.integers(1, 4)), int(rng.integers(50, 2000))
+    documents = np.split(np.arange(total), np.sort(rng.integers(total, size=30)))  # each token is its own position
+    for shard, (first, last) in enumerate(itertools.pairwise([0, *np.sort(rng.integers(31, size=3)), 31])):
+        write_pair(tmp_path / f"{shard}", documents[first:last])
+    config = text_config(
+        tmp_path, dict(global_batch=size, seed=seed), tokenizer=None, seq_len=length, isolate_documents=True
+    )
+    config.model.vocab_size, windows = total, (total - 1) // length
+    steps = range(-(-3 * windows // size))
+    targets = inputs(config, steps, "targets")
+    for epoch in range(3):
+        seen = np.sort(targets[epoch * windows : (epoch + 1) * windows].ravel())
+        np.testing.assert_array_equal(seen, np.arange(1, windows * length + 1))  # the remainder is under one sequence
+    document_of = np.concatenate([np.full(len(document), i) for i, document in enumerate(documents)])
+    changes = np.diff(inputs(config, steps, "segment_ids")) != 0
+    np.testing.assert_array_equal(changes, np.diff(document_of[targets - 1]) != 0)
+
+    # Separate readers, as on other hosts or workers, that take the steps in any order and at once.
+    config.train.micro_batch, config.mesh.tensor = 1, 2
+    with ThreadPoolExecutor(3) as pool:
+        backwards = list(pool.map(lambda step: inputs(config, [step], "targets"), reversed(steps[:6])))
+    np.testing.assert_array_equal(np.concatenate(backwards[::-1]), targets[: 6 * size])
+
+
+def test_a_split_takes_runs_of_documents_across_shards(tmp_path):
+    for shard in range(4):
+        write_pair(tmp_path / f"part{shard}", [[shard, 1, 2]] * 250)
+    sources = Sources(checked(text_config(tmp_path / "part*", split="969,30,1", tokenizer=None)))
+    parts = [sources.part(Source("train", sources.config.data.train), held_out) for held_out in (False, True)]
+    assert [(part.start, part.stop) for part in parts] == [(0, 3 * 969), (3 * 969, 3 * 999)]

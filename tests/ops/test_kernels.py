@@ -8,7 +8,8 @@ import pytest
 import jaxlm
 from jaxlm.config.load import checked
 from jaxlm.config.schema import RopeScaling
-from jaxlm.ops.attention import KERNELS, choose_kernel, reference_attention
+from jaxlm.ops import packed_attention as packed
+from jaxlm.ops.attention import KERNELS, choose_kernel, numbered, reference_attention
 from jaxlm.ops.cross_entropy import chunked_cross_entropy, reference_cross_entropy
 from jaxlm.ops.embedding import embed
 from jaxlm.ops.rotary import rotate, rotation
@@ -44,10 +45,10 @@ def in_fp32(*arrays):
         pytest.param("cudnn", jnp.bfloat16, 2e-2, marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize(("length", "kv_heads", "packed"), [(7, 4, False), (512, 2, False), (601, 1, True)])
-def test_attention_matches_its_reference(kernel, dtype, tolerance, length, kv_heads, packed):
+@pytest.mark.parametrize(("length", "kv_heads", "isolated"), [(7, 4, False), (512, 2, False), (601, 1, True)])
+def test_attention_matches_its_reference(kernel, dtype, tolerance, length, kv_heads, isolated):
     qkv = normal((2, length, 4, 16), *[(2, length, kv_heads, 16)] * 2, dtype=dtype)
-    segments = np.stack([np.arange(length) // 290, np.arange(length) > 0]).astype(np.int32) if packed else None
+    segments = np.stack([np.arange(length) // 290, np.arange(length) > 0]).astype(np.int32) if isolated else None
     expected = with_gradients(lambda *qkv: reference_attention(*qkv, segments), *in_fp32(*qkv))
     assert_close(with_gradients(lambda *qkv: KERNELS[kernel](*qkv, segments), *qkv), expected, tolerance)
 
@@ -76,6 +77,28 @@ def test_cross_entropy_in_16_bits_follows_fp32_over_a_large_vocabulary(dtype, sp
     assert_close(
         fast, with_gradients(lambda *a: reference_cross_entropy(*a, *rest).total, *in_fp32(hidden, head)), 2e-2
     )
+
+
+def cudnn_by_its_description(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type):
+    """What cuDNN is told, after JAX's own handling of the offsets, carried out by the reference."""
+    lengths, _, offsets, _ = packed.cudnn._fix_seqlen_offsets(q_seqlen, kv_seqlen, q_offsets, kv_offsets, q, k)
+    starts, places = (
+        offsets.ravel()[: lengths.size] // (q.shape[2] * q.shape[3]),
+        jnp.arange(q.shape[0] * q.shape[1])[:, None],
+    )
+    inside = (places >= starts) & (places < starts + lengths.ravel())
+    out = reference_attention(q, k, v, inside.argmax(1).reshape(q.shape[:2]))
+    assert (scale, mask_type.name) == (q.shape[-1] ** -0.5, "CAUSAL")
+    return jnp.where((inside.sum(1) == 1).reshape(*q.shape[:2], 1, 1), out, jnp.nan)
+
+
+@pytest.mark.parametrize("limit", [8, 4, 3])  # room to spare, just enough, and too little
+def test_packed_rows_are_described_to_cudnn_rightly_and_crowded_ones_fall_back(monkeypatch, limit):
+    monkeypatch.setattr(packed.cudnn, "dot_product_attention", cudnn_by_its_description)
+    qkv = normal((3, 12, 4, 8), *[(3, 12, 2, 8)] * 2)
+    segments = numbered(jnp.array([[7] * 12, [1, 1, 1, 0, 2, 2, 2, 2, 1, 1, 1, 1], [0] * 11 + [5]]))
+    expected = with_gradients(lambda *qkv: reference_attention(*qkv, segments), *qkv)
+    assert_close(with_gradients(lambda *qkv: packed.packed_attention(*qkv, segments, limit), *qkv), expected, 1e-5)
 
 
 def test_swiglu_matches_its_reference():

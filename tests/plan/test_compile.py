@@ -65,3 +65,11 @@ def test_only_full_recomputation_runs_attention_twice(remat, forward_calls):
     overrides = {"model.layers": 2, "model.kv_heads": 4, "train.remat": remat, "mesh.tensor": 2, "train.micro_batch": 8}
     text = compile_for_h100(checked(jaxlm.load_config("d1536_L16", overrides)), 8).as_text()
     assert [len(calls) for calls in attention_calls(text)] == [forward_calls, 2]
+
+
+def test_isolated_documents_stay_on_cudnn_with_no_dense_mask():
+    overrides = {"model.layers": 2, "data.isolate_documents": True, "data.reset_positions": True}
+    text = compile_for_h100(checked(jaxlm.load_config("d1536_L16", overrides)), 8).as_text()
+    assert [len(calls) for calls in attention_calls(text)] == [2, 2]
+    assert len(re.findall(r'"max_seg_per_batch": ?32', text)) == 4
+    assert not re.search(r"\[[\d,]*4096,4096\]", text)

@@ -92,3 +92,10 @@ def test_the_missing_plan_extra_is_named(monkeypatch, capsys):
     monkeypatch.setattr("jaxlm.plan.compile.can_compile", lambda: False)
     assert run_command(["plan", "--config=d1536_L16", "--compile"]) == 2
     assert "[plan]" in capsys.readouterr().err
+
+
+def test_plan_gives_each_sources_epochs_where_the_data_is_at_hand(plan, tmp_path):
+    (tmp_path / "a.txt").write_text("a" * 164)
+    mixture = [dict(name="here", path=str(tmp_path / "a.txt"), weight=3), dict(name="away", path="/not/here")]
+    here, away = plan(*flags(data=dict(train="builtin", mixture=mixture)))["sources"]
+    assert (here["samples"], here["epochs"], away["samples"], away["epochs"]) == (72, 7.2, 24, None)
