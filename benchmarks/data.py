@@ -112,16 +112,17 @@ def seek(folder: Path, _: str) -> dict[str, float]:
 
 
 def preparing(folder: Path, name: str) -> dict[str, float]:
-    """On Python's library in records of 4,000 characters. The bare tokenizer gets them in memory, and keeps nothing."""
+    """On Python's library in records of 4,000 characters. The bare tokenizer gets them in memory, in batches."""
     library = "".join(json.loads(line)["text"] for line in builtin_file(None).read_text().splitlines())
     texts = [library[start : start + 4000] for start in range(0, len(library), 4000)] * 4
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     for copies in (1, 10):
         (folder / f"{copies}.jsonl").write_text(lines * copies)
-    tokenizer = HubTokenizer(name, None)
+    tokenizer, groups = HubTokenizer(name, None), [texts[start : start + 1000] for start in range(0, len(texts), 1000)]
     encode = getattr(tokenizer.inner, "encode_batch_fast", tokenizer.inner.encode_batch)
     seconds = alternate(
-        bare=lambda _: [len(encode(texts[start : start + 1000])) for start in range(0, len(texts), 1000)],
+        bare=lambda _: sum(len(encoding.ids) for group in groups for encoding in encode(group)),
+        bare_without_ids=lambda _: sum(len(encode(group)) for group in groups),
         prepare=lambda turn: prepare([folder / "1.jsonl"], Encoder(tokenizer), folder / f"out{turn}", "it", False),
     )
     code = "from jaxlm.main import run_command; assert run_command(sys.argv[1:]) == 0"
@@ -130,7 +131,10 @@ def preparing(folder: Path, name: str) -> dict[str, float]:
         for n in (1, 10)
     ]
     speeds = {f"{side}_mb_per_second": len(lines) / 1e6 / value for side, value in seconds.items()}
-    return {**speeds, "ratio": seconds["bare"] / seconds["prepare"], "gib": peaks[0], "gib_at_ten_times": peaks[1]}
+    ratios = {
+        side.replace("bare", "ratio"): seconds[side] / seconds["prepare"] for side in ("bare", "bare_without_ids")
+    }
+    return {**speeds, **ratios, "gib": peaks[0], "gib_at_ten_times": peaks[1]}
 
 
 PARTS = {"batches": batches, "seek": seek, "prepare": preparing}

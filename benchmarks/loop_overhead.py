@@ -50,10 +50,9 @@ def main() -> None:
             jax.block_until_ready(state)
             marks.append((held, time.perf_counter()))
 
-    # The loop calls this method before each step.
-    with mock.patch.object(TraceWindow, "before", hold), tempfile.TemporaryDirectory() as workdir:
-        with contextlib.redirect_stdout(sys.stderr):
-            jaxlm.train(config, workdir)
+    holding = mock.patch.object(TraceWindow, "before", hold)  # the loop calls that method before each step
+    with holding, tempfile.TemporaryDirectory() as workdir, contextlib.redirect_stdout(sys.stderr):
+        jaxlm.train(config, workdir)
     held, released = np.array(marks[ROUND // TURN :]).T  # the first round warms up
     bare, loop = (x.reshape(args.rounds, -1).sum(axis=1) for x in ((released - held)[:-1], held[1:] - released[:-1]))
     print(json.dumps({"ratio": np.median(bare / loop), "target": 0.97, "rounds": (bare / loop).round(3).tolist()}))

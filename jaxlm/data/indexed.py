@@ -7,6 +7,7 @@ Beside a pair that jaxlm made stand `.jaxlm.json`, a note of the tokenizer and t
 import contextlib
 import hashlib
 import json
+import mmap
 import resource
 import struct
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document b
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 NOTE, NOTE_FORMAT = ".jaxlm.json", 1
 COMPANIONS = (NOTE, ".bin", ".mask", ".idx")  # in the order in which they are put in place
-CHECKED_WHOLE, CHECKED_RUNS = 2**22, 64  # a larger index is checked in that many runs of 1,024 entries
+CHECKED_WHOLE, CHECKED_RUNS = 2**18, 16  # a larger index is checked in that many runs of 1,024 entries
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -61,6 +62,7 @@ class Shard:
         """Tells shards apart wherever they are, from their size and a few runs of their tokens."""
         places = np.linspace(0, max(len(self.tokens) - 1024, 0), 16, dtype=np.int64)
         sample = np.concatenate([self.tokens[place : place + 1024] for place in places]).astype("<i8")
+        release(self.tokens)
         return hashlib.sha256(sample.tobytes() + str((len(self.tokens), self.documents)).encode()).hexdigest()[:32]
 
 
@@ -80,9 +82,19 @@ def write_index(out: IO[bytes], dtype: np.dtype, sequences: int, lengths: Callab
 
 
 def mapped(file: Path, dtype: Any) -> np.ndarray:
-    with blaming(file):
+    with blaming(file), file.open("rb") as raw:
         count = file.stat().st_size // np.dtype(dtype).itemsize
-        return np.asarray(np.memmap(file, dtype, "r", shape=count)) if count else np.zeros(0, dtype)
+        return np.ndarray(count, dtype, mmap.mmap(raw.fileno(), 0, prot=mmap.PROT_READ) if count else b"")
+
+
+def advise(array: np.ndarray, advice: int) -> None:
+    if isinstance(array.base, mmap.mmap):
+        array.base.madvise(advice)
+
+
+def release(array: np.ndarray) -> None:
+    """Unmaps the pages read so far. Over many shards, those of the checks alone would add up to gigabytes."""
+    advise(array, mmap.MADV_DONTNEED)
 
 
 def allow_open_files(count: int) -> None:
@@ -148,6 +160,8 @@ def read_shard(prefix: Path) -> Shard:
         shard.mask is not None and len(shard.mask) != len(shard.tokens)
     ):
         raise DataError(f"{beside(prefix, NOTE)} or its .mask does not belong to {data}. Run jaxlm prepare again.")
+    release(index)
+    advise(shard.tokens, mmap.MADV_RANDOM)  # or the system would read megabytes around each sample
     return shard
 
 

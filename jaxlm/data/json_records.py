@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import orjson
+
 from jaxlm.config.errors import DataError
 from jaxlm.data import decoding
 from jaxlm.data.decoding import TextFile, too_long
@@ -23,6 +25,10 @@ class Broken(NamedTuple):
 
 
 def parse_line(line: str) -> Any:
+    try:
+        return orjson.loads(line)  # three times as fast; the standard parser is more lenient, and says more
+    except orjson.JSONDecodeError:
+        pass
     try:
         return DECODER.decode(line.strip(BLANK))
     except json.JSONDecodeError as error:
