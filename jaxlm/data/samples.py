@@ -9,6 +9,7 @@ import numpy as np
 from jaxlm.config.errors import DataError
 from jaxlm.config.schema import DataConfig
 from jaxlm.data.corpus import Corpus
+from jaxlm.data.indexed import release
 
 Sample = dict[str, np.ndarray]
 Spans = Sequence[tuple[int, int]]  # starts and counts of tokens
@@ -77,10 +78,14 @@ def spread(total: int, count: int) -> Iterator[int]:
     return (i * total // count for i in range(count))
 
 
-def check_some(samples: Samples) -> None:
+def check_some(corpus: Corpus, form: Form) -> None:
     """Finds most bad ids before the run starts. Each batch is checked again as it is read."""
-    for index in {*spread(len(samples), SAMPLES_CHECKED_FIRST), len(samples) - 1} - {-1}:
-        samples[index]
+    length = form.data.seq_len
+    windows = -(-len(corpus) // length)
+    for index in sorted({*spread(windows, SAMPLES_CHECKED_FIRST), windows - 1} - {-1}):
+        form.checked(corpus, index * length, length)
+        for shard, _ in corpus.spans(index * length, length):
+            release(shard.tokens)
 
 
 def text_sample(corpus: Corpus, spans: Spans, form: Form) -> Sample:

@@ -126,7 +126,7 @@ class Sources:
         samples = (
             PackedConversations(corpus, form) if corpus.is_chat else Windows(corpus, form, keep_remainder=held_out)
         )
-        check_some(samples)
+        check_some(corpus, form)
         return samples
 
     def training(self, source: Source) -> Samples:

@@ -109,9 +109,12 @@ class HubTokenizer:
         return read_json(file) if file else {}
 
     def chat_template(self) -> str | None:
-        if file := find_file(self.name, "chat_template.jinja"):
-            return file.read_text("utf-8")
         template = self.settings.get("chat_template")
+        # A file of its own comes first, as in transformers, but is not worth asking the hub for if there is another.
+        if (not template or Path(self.name).expanduser().exists()) and (
+            file := find_file(self.name, "chat_template.jinja")
+        ):
+            return file.read_text("utf-8")
         if isinstance(template, list):
             return next((each["template"] for each in template if each["name"] == "default"), None)
         return template
@@ -178,7 +181,7 @@ def find_file(name: str, filename: str) -> Path | None:
 
 
 def hub_file(repo: str, filename: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     try:
         # A copy at hand is used without asking the hub, so that a resume needs no network and sees no new revision.
@@ -193,9 +196,12 @@ def hub_file(repo: str, filename: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.HfHubHTTPError, OSError) as error:
-        reason = (
-            f"the hub did not serve it ({str(error).splitlines()[0].rstrip('.')}). Check the name, or give a folder"
-        )
+        # A mirror answers a plain 404 for a missing file, and offline there is only what the cache holds.
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if filename != "tokenizer.json" and (status == 404 or constants.HF_HUB_OFFLINE):
+            return None
+        answer = f"the hub answered {status}" if status else "the hub cannot be reached, and the cache lacks it"
+        reason = f"for {filename} {answer}. Check the name, or give a local folder"
     raise DataError(f"The tokenizer {repo} cannot be loaded: {reason}.")
 
 

@@ -45,7 +45,7 @@ def test_we_read_what_megatron_writes(tmp_path, dtype):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("samples", [20, 70, 115, 200])  # part of an epoch; a short last epoch; a long one; several
-@pytest.mark.parametrize("split", ["9,1", "969,30,1"])
+@pytest.mark.parametrize("split", ["9,1", "90,7,3"])
 def test_the_replayed_order_is_gptdatasets(prefix, samples, split):
     theirs = megatron_dataset(prefix, 16, samples, seed=1234, split=split)
     expected = [[*theirs[i]["tokens"].tolist(), theirs[i]["labels"][-1].item()] for i in range(samples)]
