@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxlm.checkpoint.resume import check_resumable, run_note
-from jaxlm.checkpoint.run_folder import write_record
+from jaxlm.checkpoint.run_folder import unwritable, write_record
 from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import DataError
@@ -71,14 +71,17 @@ class Run:
 
     def begin(self) -> jax.stages.Compiled:
         """Opens the run folder, says what is to come, and returns the train step."""
+        if max(self.store.steps(), default=None) != self.saved:
+            raise DataError(
+                f"Another run has just saved in {self.workdir}. Run the same command again to resume from that."
+            )
         try:
-            self.workdir.mkdir(parents=True, exist_ok=True)
             write_record(self.workdir, self.config, self.batches.identities)
             if uses_builtin(self.config):
                 copy_builtin(self.workdir)
             self.store.discard_partial()
         except OSError as error:
-            raise DataError(f"Cannot write in {self.workdir}: {error.strerror}. Give another --workdir.") from None
+            raise unwritable(self.workdir, error) from None
         self.introduce()
         self.setup, step = compile_to_fit(
             self.config, self.devices, self.hardware, self.chooses_micro_batch, self.first_batch.keys()

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxlm.checkpoint.run_folder import held
 from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import reports_each_source
@@ -30,7 +31,7 @@ def train(config: Config, workdir: Path) -> dict[str, Any]:
         ended = "train.steps" if run.stop == run.config.train.steps else "train.stop_at"
         log.info(f"Nothing to do: {workdir} is at step {run.start:,}, and {ended} is {run.stop:,}.")
         return {"step": run.start}
-    with advice_if_out_of_memory(run.config, run.hardware):
+    with held(workdir), advice_if_out_of_memory(run.config, run.hardware):
         train_step = run.begin()
         with stop_requests() as signals:
             metrics = take_steps(run, train_step, signals)

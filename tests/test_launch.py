@@ -7,6 +7,7 @@ import pytest
 
 import jaxlm
 from jaxlm import launch
+from jaxlm.checkpoint.run_folder import held
 from jaxlm.config.devices import on_devices
 from jaxlm.config.load import checked
 from jaxlm.plan import fit
@@ -63,3 +64,12 @@ def test_running_out_of_memory_ends_with_the_next_flags_to_try(machine, monkeypa
     monkeypatch.setattr(launch.Run, "first_state", exhausted)
     with pytest.raises(jaxlm.ConfigError, match=r"ran out of memory.*--config.train.micro_batch=4"):
         jaxlm.train(config(), tmp_path)
+
+
+def test_a_folder_in_use_or_an_unusable_cache_is_refused(tmp_path, monkeypatch):
+    with held(tmp_path), pytest.raises(jaxlm.DataError, match="Another run is using"):
+        jaxlm.train(config(), tmp_path)
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("JAXLM_CACHE", "/dev/null/cache")
+    with pytest.raises(jaxlm.DataError, match="Set JAXLM_CACHE"):
+        jaxlm.train(tiny(data=dict(train="builtin")), tmp_path)

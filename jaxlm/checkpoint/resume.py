@@ -52,9 +52,10 @@ def check_resumable(workdir: Path, stored: Mapping[str, Any], note: Mapping[str,
             "Restore those values to resume it, or give another --workdir to start afresh."
         )
     if stored["data"] != note["data"]:
+        causes = [text for key, text in changes.items() if key.startswith(("data.", "stages", "train.steps"))]
         raise DataError(
-            f"{workdir} was trained on other tokens than the data, the mixture and data.tokenizer now give for the "
-            "steps that it has taken. Restore them to resume, or give another --workdir to start afresh."
+            f"{workdir} was trained on other tokens than its steps so far would now take: "
+            f"{'; '.join(causes) or 'the files have changed'}. Restore that to resume, or give another --workdir."
         )
     for key, text in changes.items():
         if key not in UNREMARKABLE:

@@ -1,7 +1,11 @@
 """What a run folder records of how the run was started: `config.json`, and `run.json` with the folder's format."""
 
+import contextlib
 import dataclasses
+import fcntl
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,3 +38,26 @@ def read_record(workdir: Path) -> tuple[Config, dict[str, Any]]:
         return checked(values), record
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{workdir} is not a run folder that can be read: {str(error).rstrip('.')}.") from None
+
+
+@contextlib.contextmanager
+def held(workdir: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it. The system releases a dead run's lock."""
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(workdir, os.O_RDONLY)
+    except OSError as error:
+        raise unwritable(workdir, error) from None
+    try:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DataError(f"Another run is using {workdir}. Stop it, or give another --workdir.") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def unwritable(workdir: Path, error: OSError) -> DataError:
+    return DataError(f"Cannot write in {workdir}: {error.strerror}. Give another --workdir.")

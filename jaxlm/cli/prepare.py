@@ -32,7 +32,9 @@ def run(args: argparse.Namespace) -> None:
     from jaxlm.data.prepare import prepare
     from jaxlm.data.tokenizer import load_tokenizer
 
-    found = (file for spec in args.inputs for file in ([builtin_file(None)] if spec == "builtin" else find_files(spec)))
+    # A folder is meant as such here, even if an earlier output has the same name.
+    specs = [f"{spec}/" if spec != "builtin" and Path(spec).is_dir() else spec for spec in args.inputs]
+    found = (file for spec in specs for file in ([builtin_file(None)] if spec == "builtin" else find_files(spec)))
     files, prefix = list(dict.fromkeys(found)), Path(args.out).expanduser()
     if done := next(filter(is_index, files), None):
         raise DataError(f"{done} is tokenized already. Train on it with --config.data.train={done.with_suffix('')}.")

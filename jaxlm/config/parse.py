@@ -88,7 +88,7 @@ def as_sequence(value: Any, key: str) -> list[Any]:
     if isinstance(value, str):
         try:
             value = ast.literal_eval(value or "()")
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError):
             raise ConfigError(
                 f"{key} must be a Python tuple such as (1, 2) or ({{'name': 'a'}},), not {value!r}."
             ) from None

@@ -155,6 +155,10 @@ def check_optimizer(config: Config) -> None:
     for i, phase in enumerate(phases(config)):
         schedule = phase.schedule
         stage = config.stages[i] if config.stages else None
+        if stage and stage.schedule.decay_steps and schedule.kind != "wsd":
+            raise ConfigError(
+                f"stages.{i}.schedule.decay_steps belongs to wsd. Set that stage's decay_until in its place."
+            )
         if schedule.kind != "constant" and schedule.min_lr > phase.lr:
             floor_key = f"stages.{i}.schedule" if stage and stage.schedule.min_lr is not None else "schedule"
             peak_key = f"stages.{i}" if stage and stage.lr is not None else "optimizer"
@@ -162,6 +166,8 @@ def check_optimizer(config: Config) -> None:
                 f"{floor_key}.min_lr ({schedule.min_lr}) is above the peak rate, {peak_key}.lr ({phase.lr}). "
                 f"Set {floor_key}.min_lr to {phase.lr / 10:g}, or to 0."
             )
+    if config.schedule.decay_until and all(phase.schedule.kind == "constant" for phase in phases(config)):
+        raise ConfigError("schedule.decay_until is set, and a constant schedule has no decay. Set it to None.")
     if config.schedule.decay_steps and all(phase.schedule.kind != "wsd" for phase in phases(config)):
         raise ConfigError(
             f"schedule.decay_steps belongs to wsd, and schedule.kind is {config.schedule.kind}. "

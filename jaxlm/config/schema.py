@@ -145,7 +145,9 @@ class StageSchedule:
 class StageData:
     train: str | None = setting(None, "None: `data.train`. A source used before goes on where it stopped.")
     mixture: tuple[Source, ...] = setting((), "In place of the stage's `train`.")
-    eval: str | None = setting(None, "One more held-out set, named after the stage, and evaluated all through the run.")
+    eval: str | None = setting(
+        None, "Held-out data in place of a split of the stage's `train`, evaluated all through the run."
+    )
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,9 @@ class TrainConfig:
     )
     tokens: int | None = setting(None, "The run's length in tokens, rounded up to whole steps.", low=1)
     samples: int | None = setting(None, "The run's length in sequences, rounded up to whole steps.", low=1)
-    epochs: float | None = setting(None, "The run's length in passes over the data, rounded up likewise.", above=0)
+    epochs: float | None = setting(
+        None, "The run's length in passes over the data, rounded up likewise.", above=0, below=2**31
+    )
     global_batch: int = setting(16, "Sequences in a step.", low=1)
     micro_batch: int | None = setting(
         None, "Sequences that a data-parallel replica takes in one pass. None: the largest that fits.", low=1

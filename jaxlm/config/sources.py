@@ -63,11 +63,14 @@ def check_sources(config: Config) -> None:
         raise ConfigError(
             f"{both} are both set, and one takes the other's place. Set the second to (), or leave out the first."
         )
-    if data.train != "builtin" and config.stages and all(s.data.train or s.data.mixture for s in config.stages):
-        raise ConfigError(
-            f"data.train ({data.train}) would not be used, since every stage has its own data. Set stages.N.data.train."
-        )
+    own_data = config.stages and all(stage.data.train or stage.data.mixture for stage in config.stages)
+    if own_data and (data.train != "builtin" or data.mixture):
+        unused = "data.mixture" if data.mixture else f"data.train ({data.train})"
+        raise ConfigError(f"{unused} would not be used, since every stage has its own data. Set stages.N.data.train.")
     for stage in config.stages or (None,):
+        keys = [key_of(source) for source in mixture_of(data, stage)]
+        if twice := next((key[0] for key in keys if keys.count(key) > 1), None):
+            raise ConfigError(f"A mixture names {twice} twice. Name it once, with the sum of the weights.")
         if not any(source.weight for source in mixture_of(data, stage)):
             raise ConfigError(
                 f"Every weight in {f'the mixture of stage {stage.name}' if stage else 'data.mixture'} is 0. Raise one."

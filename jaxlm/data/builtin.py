@@ -34,8 +34,11 @@ def builtin_file(workdir: Path | None) -> Path:
     library = Path(sysconfig.get_path("stdlib"))
     file = cache_folder() / "builtin" / f"{platform.python_version()}-{zlib.crc32(bytes(library)):08x}.jsonl"
     if not file.is_file():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, library_text(library))
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, library_text(library))
+        except OSError as error:
+            raise DataError(f"Cannot write {file}: {error.strerror}. Set JAXLM_CACHE to a folder with room.") from None
     return file
 
 

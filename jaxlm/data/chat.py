@@ -99,7 +99,13 @@ class ChatEncoder:
             end_token = self.special.search(text, cursor)
             if end_token and (message.get("tool_calls") or not text[cursor : end_token.start()].strip()):
                 cursor = end_token.end()
-            yield start, cursor
+            if (
+                message.get("tool_calls")
+                and self.render([*messages[:i], message | {"tool_calls": []}, *messages[i + 1 :]]) == text
+            ):
+                raise BadRecord(f"has tool calls, which the chat template of {self.origin} leaves out")
+            if message.get("weight") != 0:  # fine-tuning services mark a turn that is only context so
+                yield start, cursor
 
     def encode(self, messages: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and which of them to learn."""

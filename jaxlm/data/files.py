@@ -1,6 +1,8 @@
 """Finds the files that a user means by a file, a folder, a glob or the prefix of a `.bin/.idx` pair."""
 
+import functools
 import glob
+import logging
 from pathlib import Path
 
 from jaxlm.config.errors import DataError, did_you_mean, either
@@ -11,7 +13,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin")
 ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 # What a downloaded data set keeps beside its data.
-NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "metadata", "manifest")
 
 
 def kind_suffix(file: Path) -> str:
@@ -19,17 +21,29 @@ def kind_suffix(file: Path) -> str:
     return (Path(file.stem) if file.suffix.lower() in ARCHIVE_SUFFIXES else file).suffix.lower()
 
 
-def is_data(file: Path, folder: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
-    known = kind_suffix(file) in DATA_SUFFIXES or (
-        file.suffix.lower() in ARCHIVE_SUFFIXES and kind_suffix(file) != ".tar"
-    )
-    return known and file.stem.lower() not in NOT_DATA and not hidden
+def is_beside_data(file: Path) -> bool:
+    return file.stem.lower() in NOT_DATA
+
+
+def is_known(file: Path) -> bool:
+    archive = file.suffix.lower() in ARCHIVE_SUFFIXES and kind_suffix(file) != ".tar"
+    return archive or kind_suffix(file) in (*DATA_SUFFIXES, ".mask")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger("jaxlm").warning(message)
 
 
 def in_folder(folder: Path) -> list[Path]:
     found = map(Path, glob.glob(f"{glob.escape(str(folder))}/**", recursive=True))  # noqa: PTH207  (it follows links)
-    return sorted(file for file in found if is_data(file, folder) and not file.is_dir())
+    files = sorted(file for file in found if not (file.is_dir() or is_beside_data(file)))
+    known = [file for file in files if is_known(file)]
+    if known and (others := [file for file in files if not is_known(file)]):
+        warn_once(
+            f"{folder} has {len(others):,} files of no known kind, such as {others[0].name}. A glob would read them."
+        )
+    return known
 
 
 def pair_prefix(file: Path) -> Path | None:
@@ -44,9 +58,21 @@ def pair_prefix(file: Path) -> Path | None:
 def find_files(spec: str) -> list[Path]:
     """In a fixed order, a pair as its `.idx`. A name that exists is taken as it is, even if it looks like a glob."""
     path = Path(spec).expanduser()
-    if path.name and not path.is_file() and any(beside(path, suffix).is_file() for suffix in (".idx", ".bin")):
+    named_as_folder = spec.endswith("/")
+    if (
+        path.name
+        and not (path.is_file() or named_as_folder)
+        and any(beside(path, s).is_file() for s in (".idx", ".bin"))
+    ):
+        if path.is_dir():
+            raise DataError(f"{spec} is both a folder and the prefix of a .bin/.idx pair. Write {spec}/ or {spec}.idx.")
         return [beside(path, ".idx")]
-    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise DataError(
+            f"{spec} is a pipe or a device, which cannot be read twice. Save it as a file, compressed if you like."
+        )
+    by_pattern = (Path(name) for name in glob.iglob(str(path), recursive=True))  # noqa: PTH207
+    matches = [path] if path.exists() else sorted(match for match in by_pattern if not is_beside_data(match))
     if not matches:
         neighbours = glob.glob(f"{glob.escape(str(path.parent))}/*")  # noqa: PTH207
         hint = did_you_mean(path.name, [*(Path(other).name for other in neighbours), "builtin", "synthetic"])

@@ -59,7 +59,9 @@ class Shard:
         return self.sequence_start(self.boundaries[document])
 
     def identity(self) -> str:
-        """Tells shards apart wherever they are, from their size and a few runs of their tokens."""
+        """Tells shards apart wherever they are, by the note's checksum or else by a few runs of their tokens."""
+        if "crc32" in self.note:
+            return f"{len(self.tokens)} {self.documents} {self.note['crc32']}"
         places = np.linspace(0, max(len(self.tokens) - 1024, 0), 16, dtype=np.int64)
         sample = np.concatenate([self.tokens[place : place + 1024] for place in places]).astype("<i8")
         release(self.tokens)
@@ -107,6 +109,8 @@ def allow_open_files(count: int) -> None:
 
 def read_note(prefix: Path) -> dict[str, Any]:
     file = beside(prefix, NOTE)
+    if not file.exists() and beside(prefix, ".mask").exists():
+        raise DataError(f"{file} is missing, and {prefix}.mask cannot be used without it. Copy it too.")
     if not file.exists():
         return {}
     try:

@@ -127,7 +127,7 @@ def json_records(source: TextFile, start: str) -> Iterator[tuple[int, Any]]:
     first, *others = [line for line in LINE_END.split(start.lstrip(BLANK), 50) if line.strip()] or [""]
     # One broken line at the top does not make JSONL anything else.
     whole_lines = any(line.startswith("{") and isinstance(parse_line(line), dict) for line in (first, *others[:1]))
-    is_array = first.startswith("[")
+    is_array = re.match(r'\[\s*($|[\]\[{"])', first) and not re.match(r'\[\s*\{\s*"(role|from)".*\]\s*$', first)
     if is_array or (first.startswith("{") and others and not whole_lines and not first.rstrip().endswith("}")):
         yield from Values(source, start)
     else:

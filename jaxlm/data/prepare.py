@@ -14,6 +14,7 @@ import json
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Progress:
     documents: int = 0
     closed: int = 0  # tokens in whole documents
     learnt: int = 0
+    crc32: int = 0  # of the .bin
     skipped: int = 0
     first_skipped: str | None = None
 
@@ -207,6 +209,7 @@ class Preparation:
             "documents": done.documents,
             "tokens": done.tokens,
             "learnt_tokens": done.learnt if self.chat else done.tokens,
+            "crc32": done.crc32,
             "skipped": done.skipped,
             "first_skipped": done.first_skipped,
             "inputs": self.inputs(len(self.files)),
@@ -254,6 +257,7 @@ def append(encoded: Encoded, outputs: Mapping[str, IO[bytes]], done: Progress) -
     if (ends[0] if len(ends) else done.tokens) - done.closed > MAX_SEQUENCE:
         ends = np.insert(ends, 0, done.closed + MAX_SEQUENCE)
     outputs["bin"].write(encoded.ids.data)
+    done.crc32 = zlib.crc32(encoded.ids.data, done.crc32)
     outputs["lengths"].write(np.diff(ends, prepend=done.closed).astype("<i4").tobytes())
     if encoded.mask is not None:
         outputs["mask"].write(encoded.mask.data)

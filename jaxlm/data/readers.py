@@ -9,9 +9,9 @@ from typing import IO, Any, NamedTuple
 from jaxlm.config.errors import DataError
 from jaxlm.data import decoding, parquet
 from jaxlm.data.decoding import TextFile, blaming, is_valid, too_long
-from jaxlm.data.files import JSON_SUFFIXES, TEXT_SUFFIXES, kind_suffix
+from jaxlm.data.files import ARCHIVE_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, kind_suffix
 from jaxlm.data.json_records import Broken, json_records, parse_line
-from jaxlm.data.records import BadRecord, Conversation, content_of, fields_to_read, no_text
+from jaxlm.data.records import BadRecord, Conversation, content_of, fields_in, fields_to_read, no_text
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
@@ -34,14 +34,17 @@ def text_chunks(source: TextFile, start: str) -> Iterator[str]:
         yield chunk
 
 
-def is_json(file: Path, start: str) -> bool:
-    """The name decides if it names a kind. Otherwise the first characters do."""
-    if kind_suffix(file) in TABLE_SUFFIXES:
+def is_json(file: Path, start: str, field: str | None) -> bool:
+    """The name decides if it names a kind, unless a field is asked of a text file. Otherwise the first lines do."""
+    kind = kind_suffix(file)
+    if kind in TABLE_SUFFIXES:
         raise DataError(f"{file} is a table, which jaxlm does not read. Save it as JSONL or Parquet.")
-    if kind_suffix(file) in (*JSON_SUFFIXES, *TEXT_SUFFIXES):
-        return kind_suffix(file) in JSON_SUFFIXES
+    if kind in JSON_SUFFIXES or (kind in TEXT_SUFFIXES and not field):
+        return kind in JSON_SUFFIXES
     opening = "".join(start[:200].split())
-    return opening.startswith(('{"', '[{"')) or isinstance(parse_line(start.partition("\n")[0]), dict)
+    return opening.startswith(('{"', '[{"')) or any(
+        isinstance(parse_line(line), dict) for line in start.split("\n", 2)[:2]
+    )
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Reader:
     file: Path
     field: str | None
     raw: IO[bytes] | None = None
+    guessed: str | None = None  # where the first text was, and so where the others must be
 
     @property
     def bytes_read(self) -> int:
@@ -57,13 +61,15 @@ class Reader:
     def __iter__(self) -> Iterator[Document]:
         with blaming(self.file), self.file.open("rb") as raw:
             self.raw = raw
+            if not raw.peek(1) and self.file.suffix.lower() in ARCHIVE_SUFFIXES:
+                raise EOFError("it has no bytes")
             if raw.peek(4).startswith(parquet.MAGIC) or self.file.suffix.lower() == ".parquet":
                 for row, record in enumerate(parquet.parquet_records(self.file, raw, self.columns), 1):
                     yield self.document(f"{self.file}, row {row}", record)
                 return
             source = TextFile(self.file, raw)
             start = source.read()
-            if is_json(self.file, start):
+            if is_json(self.file, start, self.field):
                 for line, record in json_records(source, start):
                     yield self.document(f"{self.file}, line {line}", record)
             elif start:
@@ -80,8 +86,14 @@ class Reader:
 
     def document(self, place: str, record: Any) -> Document:
         try:
-            return Document(
-                place, BadRecord(record.reason) if isinstance(record, Broken) else content_of(record, self.field)
-            )
+            if isinstance(record, Broken):
+                raise BadRecord(record.reason)
+            content = content_of(record, self.field)
+            if isinstance(content, str) and isinstance(record, dict) and not self.field:
+                found = fields_in(record, None)[0]
+                self.guessed = self.guessed or found
+                if found != self.guessed:
+                    content = content_of(record, self.guessed)
+            return Document(place, content)
         except BadRecord as error:
             return Document(place, error)

@@ -31,7 +31,7 @@ def fields_to_read(names: Collection[str], field: str | None) -> list[str]:
         return [name for name in names if name in (field, field.partition(".")[0])][:1]
     lower = {name.lower(): name for name in names}
     if turns := next((name for name in TURN_FIELDS if name in names), None):
-        return [name for name in (turns, "system") if name in names]
+        return [name for name in (turns, "system", *TEXT_FIELDS) if name in names]
     if pair := next((pair for pair in PAIR_FIELDS if all(name in names for name in pair)), None):
         return [name for name in (*pair, *PAIR_EXTRAS) if name in names]
     if text := next((name for name in TEXT_FIELDS if name in lower), None):
@@ -45,12 +45,26 @@ def no_text(names: Collection[str], field: str | None) -> BadRecord:
     return BadRecord(f"{problem} Its fields are {listed}. Name one with data.text_field, or --text_field in prepare")
 
 
+def fields_in(record: Mapping[str, Any], field: str | None) -> list[str]:
+    # A field named like turns may be only an id.
+    names = [name for name in record if field or name not in TURN_FIELDS or isinstance(record[name], list)]
+    return fields_to_read(names, field)
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
+
+
 def content_of(record: Any, field: str | None) -> str | Conversation:
     if isinstance(record, str):
         return checked_text(record, "it")
+    if isinstance(record, list) and record and is_turn(record[0]):
+        return conversation(record, None)
     if not isinstance(record, dict):
         raise BadRecord('is not a JSON object. Write each record as {"text": "..."}')
-    fields = fields_to_read(record.keys(), field)
+    if is_turn(record) and not field:
+        raise BadRecord('is a single turn. Write each conversation as {"messages": [...]}')
+    fields = fields_in(record, field)
     if not fields:
         raise no_text(record.keys(), field)
     value = record[fields[0]]

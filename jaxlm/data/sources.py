@@ -13,7 +13,7 @@ from jaxlm.data import builtin
 from jaxlm.data.cache import cached
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.encoding import Encoder
-from jaxlm.data.files import find_files, is_index
+from jaxlm.data.files import find_files, is_index, warn_once
 from jaxlm.data.indexed import Shard, allow_open_files, read_note, read_shard
 from jaxlm.data.packing import PackedConversations
 from jaxlm.data.samples import Form, Samples, Synthetic, Windows, check_some
@@ -59,6 +59,8 @@ class Sources:
             if is_index(files[0]):
                 allow_open_files(3 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
                 shards = [read_shard(file.with_suffix("")) for file in files]
+                if data.chat_template and shards[0].mask is not None:
+                    warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:
                 tokenizer = load_tokenizer(data.tokenizer or "bytes", data.eod_token)
                 field = None if source.path == "builtin" else source.text_field
@@ -109,9 +111,10 @@ class Sources:
 
     def split_of(self, source: Source) -> str | None:
         """`builtin` always holds a part out, so that it can be named for both training and evaluation."""
+        data, own_eval = self.config.data, [held_out.name for held_out in eval_sources(self.config)]
         if source.path == "builtin":
-            return self.config.data.split or builtin.SPLIT
-        return None if eval_sources(self.config) else self.config.data.split
+            return data.split or builtin.SPLIT
+        return None if data.eval or data.eval_sets or source.name in own_eval else data.split
 
     def part(self, source: Source, held_out: bool) -> Corpus:
         corpus, split = self.corpus(source), self.split_of(source)
@@ -146,9 +149,11 @@ class Sources:
         named = {source: self.samples(source, held_out=True) for source in eval_sources(self.config)}
         if empty := next((source for source, samples in named.items() if not samples), None):
             raise DataError(f"{empty.path} is too short to evaluate on: it has no token to predict. Give more text.")
-        split = (s for s in training_sources(self.config) if s.path == "synthetic" or self.split_of(s))
-        sets = named or {source: self.samples(source, held_out=True) for source in split}
-        return {source.name: samples for source, samples in sets.items() if samples}
+        sets = {source.name: samples for source, samples in named.items()}
+        for source in () if self.config.data.eval or self.config.data.eval_sets else training_sources(self.config):
+            if source.name not in sets and (source.path == "synthetic" or self.split_of(source)):
+                sets[source.name] = self.samples(source, held_out=True)
+        return {name: samples for name, samples in sets.items() if samples}
 
 
 def with_vocabulary(config: Config) -> Config:

@@ -22,7 +22,9 @@ class MetricsFile:
     def __init__(self, workdir: Path, resumed_from: int) -> None:
         """Drops the rows of steps that will be taken again, so that each step has one."""
         self.path = workdir / FILE_NAME
-        old = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() and resumed_from else []
+        if not resumed_from and self.path.exists() and self.path.stat().st_size:  # of a run that saved nothing
+            self.path.replace(workdir / "metrics.previous.jsonl")
+        old = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
         write_whole(self.path, b"".join(line for line in old if is_up_to(line, resumed_from)))
 
     def write(self, row: Mapping[str, Any]) -> None:

@@ -120,11 +120,9 @@ def test_builtin_is_python_and_a_runs_own_copy_comes_first(tmp_path):
 
 
 def test_an_id_outside_the_vocabulary_is_caught_at_the_start_or_in_its_batch(tmp_path, monkeypatch):
-    file = tmp_path / "a.txt"
-    file.write_text("a" * 100 + "é" + "a" * 100)
-    config = text_config(file, shuffle=False)
+    config = text_config(write_pair(tmp_path / "a", [[1] * 100 + [195] + [1] * 100]), shuffle=False, tokenizer=None)
     config.model.vocab_size = 128
-    message = r"a.txt has the token id 195 at position 100, outside model.vocab_size \(128\)"
+    message = r"/a has the token id 195 at position 100, outside model.vocab_size \(128\)"
     with pytest.raises(jaxlm.DataError, match=message):
         jaxlm.get_batch(config, 0)
     monkeypatch.setattr(samples, "SAMPLES_CHECKED_FIRST", 1)

@@ -5,6 +5,7 @@ import pytest
 
 import jaxlm
 from jaxlm.data.packing import best_fit
+from jaxlm.main import run_command
 from tests.data.test_readers import as_parquet
 from tests.helpers import prepared, text_config, training_batches, write_jsonl
 
@@ -13,6 +14,7 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 SPEAKERS = {"user": "human", "assistant": "gpt"}
 FORMS = {
     "messages": {"messages": MESSAGES},
+    "bare_list": MESSAGES,
     "parts": {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in MESSAGES]},
     "sharegpt": {"system": "Be brief.", "conversations": [{"from": SPEAKERS[r], "value": c} for r, c in TURNS[1:]]},
     "alpaca": {
@@ -40,10 +42,25 @@ def chat(question, answer):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_learns_the_assistants_turns_and_their_end_tokens_alone(tmp_path, form):
     expected = "<|system|>\nBe brief.\n<|user|>\nAdd\n\n1 and 1\n<|assistant|>\n[2$]<|user|>\n2\n<|assistant|>\n[a$]"
-    (tmp_path / "a.parquet").write_bytes(as_parquet([FORMS[form]]))
+    (tmp_path / "a.parquet").write_bytes(as_parquet([FORMS["messages" if form == "bare_list" else form]]))
     (tmp_path / "a.JSON").write_bytes(json.dumps([FORMS[form]], indent=1).replace("\n", "\r\n").encode("utf-16"))
     for file in (write_jsonl(tmp_path / "a.jsonl", [FORMS[form]]), tmp_path / "a.parquet", tmp_path / "a.JSON"):
         assert marked(prepared(file)) == expected
+
+
+def test_a_turn_of_weight_0_is_only_context(tmp_path):
+    messages = [MESSAGES[3], MESSAGES[2] | {"weight": 0}, *MESSAGES[3:]]
+    assert marked(prepared(write_jsonl(tmp_path / "a.jsonl", [{"messages": messages}]))).endswith(
+        "2$<|user|>\n2\n<|assistant|>\n[a$]"
+    )
+
+
+def test_prepared_conversations_without_their_note_are_not_taken_for_text(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [FORMS["messages"]])
+    assert run_command(["prepare", str(file), "--tokenizer=bytes", f"--out={tmp_path}/out"]) == 0
+    (tmp_path / "out.jaxlm.json").unlink()
+    with pytest.raises(jaxlm.DataError, match=r"out.jaxlm.json is missing"):
+        jaxlm.get_batch(text_config(tmp_path / "out"), 0)
 
 
 def test_alpacas_input_follows_its_instruction(tmp_path):
@@ -106,6 +123,8 @@ def test_a_template_runs_in_a_sandbox_and_its_faults_are_reported(tmp_path, temp
         ({"messages": [{"role": "narrator", "content": "x"}]}, "line 2 has the unknown role 'narrator'"),
         ({"messages": MESSAGES[:2]}, "line 2 is a conversation with no assistant turn"),
         (chat("q", None), "line 2 has null where the assistant turn should be text"),
+        (MESSAGES[1], "line 2 is a single turn"),
+        ({"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{"id": 1}]}]}, "line 2 has tool calls"),
         ({"text": "plain"}, "line 2 is plain text among conversations"),
     ],
 )
@@ -138,10 +157,11 @@ def test_best_fit_overfills_no_row_and_wastes_little():
 
 @pytest.mark.oracle
 def test_smollm2_conversations_match_apply_chat_template(tmp_path, shared):
-    from transformers import AutoTokenizer
+    # This class follows tokenizer.json. AutoTokenizer in transformers 5 drops the file's splitting of digits.
+    from transformers import PreTrainedTokenizerFast
 
     name, file = "HuggingFaceTB/SmolLM2-135M-Instruct", shared / "data/instruct/mtbench_multiturn_messages.jsonl"
-    theirs, shard = AutoTokenizer.from_pretrained(name), prepared(file, name)
+    theirs, shard = PreTrainedTokenizerFast.from_pretrained(name), prepared(file, name)
     conversations = [json.loads(line)["messages"] for line in file.read_text().splitlines()]
     edges = np.cumsum(shard.lengths)[:-1]
     for messages, ids, mask in zip(

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.config.load import checked
 from jaxlm.data import mixing
+from jaxlm.data.sources import Sources
 from tests.helpers import text_config, tiny, training_batches
 
 
@@ -45,6 +47,7 @@ def test_each_source_keeps_its_own_order_through_stages_with_other_weights(tmp_p
     ("data", "message"),
     [
         (dict(train="x", mixture=[dict(name="a", path="a")]), "data.train and data.mixture are both set"),
+        (dict(mixture=[dict(name="a", path="x"), dict(name="b", path="x")]), "names x twice"),
         (dict(mixture=[dict(name="a", path="a", weight=0)]), "Every weight in data.mixture is 0"),
         (dict(mixture=[dict(name="a", path="a"), dict(name="a", path="b")]), "'a' is given to a and b"),
         (dict(mixture=[dict(name="a", path="a", wieght=2)]), "Did you mean data.mixture.N.weight"),
@@ -54,3 +57,18 @@ def test_each_source_keeps_its_own_order_through_stages_with_other_weights(tmp_p
 def test_a_bad_mixture_is_refused(data, message):
     with pytest.raises(jaxlm.ConfigError, match=message):
         jaxlm.get_batch(tiny(data={"train": "builtin"} | data), 0)
+
+
+def test_a_stages_own_held_out_data_leaves_the_other_sources_split(tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(name * 319)
+    config = text_config(tmp_path / "a.txt", split="1,1")
+    config.stages = (
+        dict(name="x", steps=3),
+        dict(name="y", steps=3, data=dict(train=tmp_path / "b.txt", eval=tmp_path / "c.txt")),
+    )
+    assert [usage["tokens"] for usage in training_batches(config).usage()] == [160, 320]
+    assert {name: len(samples) for name, samples in Sources(checked(config)).held_out().items()} == {
+        "train": 10,
+        "y": 20,
+    }

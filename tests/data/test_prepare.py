@@ -1,6 +1,6 @@
 import json
-import resource
-import signal
+import logging
+import os
 import subprocess
 import sys
 
@@ -12,7 +12,7 @@ from jaxlm.data import encoding, pieces, prepare
 from jaxlm.data.indexed import read_shard
 from jaxlm.data.tokenizer import load_tokenizer
 from jaxlm.main import run_command
-from tests.helpers import environment, prepared, sentences, stream, text_config, word_tokenizer, write_jsonl
+from tests.helpers import environment, prepared, python, sentences, stream, text_config, word_tokenizer, write_jsonl
 
 
 def command(*inputs, out):
@@ -77,12 +77,11 @@ def test_an_interrupted_run_goes_on_to_the_same_bytes_without_starting_over(tmp_
 
 
 def test_a_full_disk_or_a_broken_line_leaves_nothing(corpus, tmp_path):
-    def small_disk():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-
-    args = [sys.executable, "-B", "-m", "jaxlm", *command(corpus, out=tmp_path / "out/a")]
-    result = subprocess.run(args, capture_output=True, text=True, env=environment(), preexec_fn=small_disk)
+    script = (
+        "import resource, sys; from jaxlm.main import run_command;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)); sys.exit(run_command())"
+    )
+    result = python("-B", "-c", script, *command(corpus, out=tmp_path / "out/a"), check=False)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert "Cannot write" in result.stderr
     (tmp_path / "b.jsonl").write_text('{"text": "a"}\n{')
@@ -124,3 +123,29 @@ def test_a_long_text_cut_into_pieces_gives_the_tokens_of_the_whole(tmp_path, mon
     (tmp_path / "a.txt").write_bytes(text.encode())
     expected, eod = AutoTokenizer.from_pretrained(name)(text).input_ids, load_tokenizer(name).eod
     assert prepared(tmp_path / "a.txt", name).tokens.tolist() == expected + [eod] * (expected[-1] != eod)
+
+
+def test_an_output_named_like_its_folder_hides_nothing_and_a_pipe_is_refused(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("jaxlm"), "propagate", True)
+    folder = tmp_path / "corpus"
+    folder.mkdir()
+    for name in ("README.md", "part-0001"):
+        (folder / name).write_text("not this")
+    for text in ("old", "new"):
+        (folder / "a.txt").write_text(text)
+        assert run_command([*command(folder, out=folder), "--overwrite"]) == 0
+        assert read_shard(folder).tokens.tolist() == stream([text]).tolist()
+    assert "no known kind, such as part-0001" in caplog.text
+    with pytest.raises(jaxlm.DataError, match="both a folder and the prefix"):
+        prepared(folder)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(jaxlm.DataError, match="is a pipe"):
+        prepared(tmp_path / "pipe")
+
+
+def test_one_changed_letter_changes_the_identity_that_a_resume_compares(tmp_path):
+    identities = set()
+    for letter in "ab":
+        (tmp_path / "a.txt").write_text("x" * 2000 + letter + "x" * 200_000)
+        identities.add(prepared(tmp_path / "a.txt").identity())
+    assert len(identities) == 2

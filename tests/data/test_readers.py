@@ -34,6 +34,7 @@ FORMS = {
     "indented_objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "strings": json.dumps(TEXTS),
     "only_field": "\n".join(json.dumps({"story": text}) for text in TEXTS),
+    "conversation_id": "\n".join(json.dumps({"conversation": "c-1", "text": text}) for text in TEXTS),
     "capitals": "\n".join(json.dumps({"Text": text, "id": 1}) for text in TEXTS),
 }
 ENCODINGS = ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -119,6 +120,9 @@ def test_the_text_field_can_be_named_and_nested(tokens):
         ("a.parquet", as_parquet(RECORDS)[:-20], "a.parquet is truncated or damaged Parquet"),
         ("a.parquet", as_parquet([{"a": 1, "b": "x"}]), "no obvious text field. Its fields are 'a', 'b'"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.jsonl", '{"text": "a"}\n{"error": "rate limited"}', "line 2 has no field 'text'. Its fields are 'error'"),
+        ("part-0", '# header\n{"text": "a"}', "line 1 is not JSON"),
+        ("a.jsonl.gz", b"", "truncated"),
         ("a.csv", "id,text\n1,a\n", "is a table"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
@@ -130,7 +134,7 @@ def test_each_fault_has_its_own_message(tokens, name, content, message):
 
 def test_skipped_lines_are_counted(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(
-        b'{"text": "cut\n{"text": "a"}\n{"text": "\xff"}\n{"id": 1, "x": 2}\n{"text": "b"}'
+        b'[INFO] exported\n{"text": "a"}\n{"text": "\xff"}\n{"id": 1, "x": 2}\n{"text": "b"}'
     )
     shard = prepared(tmp_path / "a.jsonl", skip_bad_lines=True)
     assert (shard.tokens.tolist(), shard.note["skipped"]) == (stream("ab").tolist(), 3)
