@@ -1,4 +1,4 @@
-"""The 550M rung of the H100 ladder: 2.90B tokens on 8 GPUs."""
+"""Marin ladder, 550M parameters. Published with 8 H100s and 2.90B tokens."""
 
 from ml_collections import ConfigDict
 

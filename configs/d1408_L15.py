@@ -1,4 +1,4 @@
-"""The 837M rung of the H100 ladder: 3.61B tokens on 8 GPUs."""
+"""Marin ladder, 837M parameters. Published with 8 H100s and 3.61B tokens."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""The 998M rung of the H100 ladder: 4.98B tokens on 8 GPUs."""
+"""Marin ladder, 998M parameters. Published with 8 H100s and 4.98B tokens."""
 
 from ml_collections import ConfigDict
 

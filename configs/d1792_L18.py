@@ -1,4 +1,4 @@
-"""The 1.38B rung of the H100 ladder: 10.6B tokens on 8 GPUs."""
+"""Marin ladder, 1.38B parameters. Published with 8 H100s and 10.6B tokens."""
 
 from ml_collections import ConfigDict
 

@@ -1,4 +1,4 @@
-"""The 1.93B rung of the H100 ladder: 14.8B tokens on 8 GPUs."""
+"""Marin ladder, 1.93B parameters. Published with 8 H100s and 14.8B tokens."""
 
 from ml_collections import ConfigDict
 

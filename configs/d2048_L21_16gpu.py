@@ -1,4 +1,4 @@
-"""The 1.93B rung of the H100 ladder: 24.7B tokens on 16 GPUs."""
+"""Marin ladder, 1.93B parameters. Published with 16 H100s and 24.7B tokens."""
 
 from ml_collections import ConfigDict
 

@@ -37,9 +37,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("oracle"):
         pytest.importorskip("torch", reason="the oracle tests need PyTorch: make test-oracle")
     if item.get_closest_marker("h100"):
-        from jaxlm.plan.compile import can_compile
+        from jaxlm.parallel.process import has_cuda_plugin
 
-        if not can_compile():
+        if not has_cuda_plugin():
             pytest.skip("compiling for H100 needs the plan extra: make test-h100")
     if item.get_closest_marker("gpu"):
         import jax

@@ -1,6 +1,5 @@
 """Compiles the real train step for H100s on a machine that has none."""
 
-import importlib.util
 from typing import Any
 from unittest import mock
 
@@ -11,6 +10,7 @@ from jaxlm.config.errors import ConfigError
 from jaxlm.config.schema import Config
 from jaxlm.objectives.causal_lm import REQUIRED_FIELDS
 from jaxlm.ops.packed_attention import cudnn
+from jaxlm.parallel.process import has_cuda_plugin
 from jaxlm.plan.hardware import HOST_DEVICES
 from jaxlm.step.compile import compile_train_step
 from jaxlm.step.state import Setup
@@ -37,12 +37,8 @@ gpu_device_info {
 WITHOUT_LIBRARIES = {"xla_gpu_experimental_disable_binary_libraries": True}
 
 
-def can_compile() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
-
-
 def described_devices(count: int) -> list[Any]:
-    if not can_compile():
+    if not has_cuda_plugin():
         raise ConfigError('Compiling for H100 needs the plan extra. In a checkout, run: pip install ".[plan]"')
     per_host = min(count, HOST_DEVICES)
     topology = f"1x{-(-count // per_host)}x{per_host}"

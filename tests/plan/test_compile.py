@@ -73,3 +73,9 @@ def test_isolated_documents_stay_on_cudnn_with_no_dense_mask():
     assert [len(calls) for calls in attention_calls(text)] == [2, 2]
     assert len(re.findall(r'"max_seg_per_batch": ?32', text)) == 4
     assert not re.search(r"\[[\d,]*4096,4096\]", text)
+
+
+def test_the_plan_extra_adds_no_traceback_to_training_on_a_cpu(monkeypatch):
+    monkeypatch.delenv("JAX_PLATFORMS")
+    result = python("-m", "jaxlm.main", "--config=quickstart", "--config.data.train=missing.txt", check=False)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)

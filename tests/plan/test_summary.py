@@ -89,7 +89,7 @@ def test_times_are_labelled_as_estimates_and_a_fallback_says_what_it_costs(capsy
 
 
 def test_the_missing_plan_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setattr("jaxlm.plan.compile.can_compile", lambda: False)
+    monkeypatch.setattr("jaxlm.plan.compile.has_cuda_plugin", lambda: False)
     assert run_command(["plan", "--config=d1536_L16", "--compile"]) == 2
     assert "[plan]" in capsys.readouterr().err
 
