@@ -22,7 +22,9 @@ def kind_suffix(file: Path) -> str:
 
 
 def is_beside_data(file: Path) -> bool:
-    return file.stem.lower() in NOT_DATA
+    # Megatron and NeoX leave the sample orders of their runs next to a pair.
+    sample_order = file.match("cache/*_indices/*") or "_indexmap_" in file.name
+    return sample_order or file.stem.lower() in NOT_DATA
 
 
 def is_known(file: Path) -> bool:
@@ -64,7 +66,7 @@ def find_files(spec: str) -> list[Path]:
         and not (path.is_file() or named_as_folder)
         and any(beside(path, s).is_file() for s in (".idx", ".bin"))
     ):
-        if path.is_dir():
+        if path.is_dir() and in_folder(path):
             raise DataError(f"{spec} is both a folder and the prefix of a .bin/.idx pair. Write {spec}/ or {spec}.idx.")
         return [beside(path, ".idx")]
     if path.exists() and not (path.is_file() or path.is_dir()):

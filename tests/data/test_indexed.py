@@ -95,3 +95,12 @@ def test_raw_and_tokenized_files_in_one_folder_are_not_both_taken(tmp_path):
     (tmp_path / "a.txt").write_text("the same text")
     with pytest.raises(jaxlm.DataError, match="both tokenized data"):
         first_tokens(tmp_path)
+
+
+def test_what_megatron_and_neox_leave_beside_a_pair_is_not_data(tmp_path):
+    prefix = write_pair(tmp_path / "a", DOCUMENTS)
+    (tmp_path / "a/cache/GPTDataset_indices").mkdir(parents=True)
+    for name in ("a/cache/GPTDataset_indices/1f-GPTDataset-train-description.txt", "a_train_indexmap_9ns_doc_idx.npy"):
+        (tmp_path / name).write_text("theirs")
+    for source in (prefix, tmp_path, f"{tmp_path}/*"):
+        assert first_tokens(source) == list(range(1, 65))
