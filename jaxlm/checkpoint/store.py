@@ -104,6 +104,7 @@ class CheckpointStore:
             self.wait()
 
     def failed(self, step: int, error: BaseException) -> RunError:
+        # Orbax's threads may still be writing there. The next start discards whatever they leave.
         shutil.rmtree(self.folder / f"{step}.partial", ignore_errors=True)
         whole = self.steps()
         return RunError(

@@ -53,7 +53,7 @@ def test_a_full_disk_is_reported_and_the_only_good_checkpoint_stays(tmp_path, mo
         store.save(2, state(2), {})
         with pytest.raises(RunError, match=r"step 2 could not be saved.*No space left.*\n.*step 1 is whole"):
             store.save(3, state(3), {}) if noticed_by == "save" else store.close()
-    assert [path.name for path in store.folder.iterdir()] == ["1"]
+    assert store.steps() == [1]
     chex.assert_trees_all_equal(saved(tmp_path, []).restore(1, state(0)), state(1))
 
 
