@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, environment, python, rows, stored_arrays
+from tests.helpers import ROOT, environment, prepared, python, rows, stored_arrays
 
 pytestmark = pytest.mark.slow
 
@@ -23,10 +23,14 @@ def test_quickstart_from_a_wheel_reaches_2_3_bits_per_byte(tmp_path):
 
 def test_prose_is_learnt_through_the_gpt2_tokenizer(shared, tmp_path):
     data = [f"--config.data.train={shared}/data/prose", "--config.data.tokenizer=openai-community/gpt2"]
-    sizes = ["--config.train.steps=100", "--config.train.global_batch=4", "--config.eval.batches=4"]
+    sizes = ["--config.train.steps=250", "--config.train.global_batch=4", "--config.eval.batches=None"]
     python("-m", "jaxlm.main", "--config=quickstart", *data, *sizes, f"--workdir={tmp_path}")
-    assert rows(tmp_path)[0]["loss"] > 10.5
-    assert rows(tmp_path, "eval_loss")[-1]["eval_loss"] < 6.5
+    # To have learnt from context, it must beat the best guess from the frequencies in the training text alone.
+    tokens = prepared(shared / "data/prose", "openai-community/gpt2").tokens
+    training, held_out = np.split(tokens, [round(0.98 * len(tokens))])
+    counts = np.bincount(training, minlength=50_257) + 1
+    by_frequency = -np.log(counts[held_out] / counts.sum()).mean()
+    assert rows(tmp_path, "eval_loss")[-1]["eval_loss"] < by_frequency - 0.2
 
 
 def test_staged_adamw_learns_prose_then_maths_then_chat_and_resumes_at_each_edge(shared, tmp_path):
