@@ -56,7 +56,7 @@ def attention_calls(text):
 def test_d1536_compiles_for_8_h100_with_fused_attention_and_without_whole_logits():
     text = compiled.step("d1536_L16").hlo
     assert [len(calls) for calls in attention_calls(text)] == [16, 16]
-    assert re.search(r"= \(?bf16\[.* reduce-scatter(-start)?\(", text)
+    assert re.search(r"= \(*bf16\[.* reduce-scatter(-start)?\(", text)
     assert not re.search(r"\[(16384|4,4096),128256\]", text)
 
 
