@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxlm.checkpoint.run_folder import config_json
 from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.model import TRAINING_KEYS
 from jaxlm.config.schema import Config
 
 # A change to these makes the stored arrays another model's, or the step count another place in the data.
@@ -22,7 +23,7 @@ FIXED = (
     "data.order",
     "train.ramp.",
 )
-FREE_IN_MODEL = ("model.scan_layers", "model.attention", "model.documents_per_row", "model.z_loss")
+FREE_IN_MODEL = tuple(f"model.{key}" for key in TRAINING_KEYS)
 UNREMARKABLE = ("train.stop_at",)
 
 log = logging.getLogger("jaxlm")

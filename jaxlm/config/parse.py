@@ -79,7 +79,8 @@ def parse_field(field: dataclasses.Field[Any], value: Any, key: str) -> Any:
     if optional and (value is None or (isinstance(value, str) and value in ("None", "none", "null"))):
         return None
     if item := item_type(kind):
-        items = as_sequence(value, key)
+        is_plain_list = item is str and isinstance(value, str) and not value.startswith(("(", "["))
+        items = [word.strip() for word in value.split(",") if word] if is_plain_list else as_sequence(value, key)
         return tuple(parse_value(item, each, f"{key}.{i}", field.metadata) for i, each in enumerate(items))
     return parse_value(kind, value, key, field.metadata)
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from jaxlm.config.batch_sizes import batch_sizes, check_ramp
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
-from jaxlm.config.schema import Config, ModelConfig, ScheduleConfig, Source, Stage, TrainConfig
+from jaxlm.config.model import resolve_model
+from jaxlm.config.schema import Config, EvalConfig, ModelConfig, ScheduleConfig, Source, Stage, TrainConfig
 from jaxlm.config.sources import check_sources, mixture_of
 
 LENGTH_KEYS = ("steps", "tokens", "samples", "epochs")
@@ -48,11 +49,13 @@ def resolve(config: Config) -> Config:
     reduce = config.precision.reduce or ("float32" if compute == "float16" else compute)
     config = replace(
         config,
-        model=resolve_model(config.model),
+        model=resolve_model(config.model, config.data.seq_len),
         train=with_length(config),
         precision=replace(config.precision, reduce=reduce),
     )
-    check_tensor_split(config)
+    if config.model.vocab_size or not config.train.init_from:  # otherwise the model is still to be read
+        check_tensor_split(config)
+    check_tasks(config.eval)
     check_optimizer(config)
     compiler_overrides(config.compiler.options)
     if config.data.split is not None:
@@ -67,38 +70,9 @@ def resolve(config: Config) -> Config:
     return config
 
 
-def resolve_model(model: ModelConfig) -> ModelConfig:
-    if model.head_dim is None and model.width % (2 * model.heads):
-        usable = [heads for heads in divisors(model.width) if model.width % (2 * heads) == 0]
-        raise ConfigError(
-            f"model.width ({model.width}) does not divide into model.heads ({model.heads}) heads of an even size. "
-            f"Set model.width to {nearest_multiples(model.width, 2 * model.heads)}"
-            + (f", or model.heads to {either(usable)}" if usable else "")
-            + ", or set model.head_dim."
-        )
-    model = replace(
-        model,
-        kv_heads=model.kv_heads or model.heads,
-        head_dim=model.head_dim or model.width // model.heads,
-        mlp_width=model.mlp_width or 4 * model.width,
-    )
-    if model.heads % model.kv_heads:
-        raise ConfigError(
-            f"model.heads ({model.heads}) is not a multiple of model.kv_heads ({model.kv_heads}). "
-            f"Set model.kv_heads to {either(divisors(model.heads))}."
-        )
-    if model.head_dim % 2:
-        raise ConfigError(
-            f"model.head_dim ({model.head_dim}) must be even, since the rotation turns pairs. "
-            f"Set it to {nearest_multiples(model.head_dim, 2)}."
-        )
-    scaling = model.rope_scaling
-    if scaling.high_freq_factor <= scaling.low_freq_factor:
-        raise ConfigError(
-            f"model.rope_scaling.high_freq_factor ({scaling.high_freq_factor}) must be more than "
-            f"model.rope_scaling.low_freq_factor ({scaling.low_freq_factor}). Llama 3 has 4 and 1."
-        )
-    return model
+def check_tasks(config: EvalConfig) -> None:
+    if config.tasks and not config.every:
+        raise ConfigError("eval.tasks is set, and eval.every is 0, so they would never run. Set eval.tasks to ().")
 
 
 def with_length(config: Config) -> TrainConfig:

@@ -35,14 +35,34 @@ class ModelConfig:
     heads: int = setting(4, "Query heads.", low=1)
     kv_heads: int = setting(None, "Key and value heads; fewer than `heads` groups the queries. None: `heads`.", low=1)
     head_dim: int = setting(None, "Size of a head. None: `width` / `heads`.", low=2)
-    mlp_width: int = setting(None, "Size of each of SwiGLU's two branches. None: 4 x `width`.", low=1)
+    mlp_width: int = setting(None, "Size of the MLP, or of each of its two branches. None: 4 x `width`.", low=1)
+    gated_mlp: bool = setting(True, "The activation gates a second branch. With `silu` that is SwiGLU.")
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = setting(
+        "silu", "The MLP's activation. `gelu` is exact, and `gelu_tanh` is GPT-2's approximation."
+    )
+    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm, or LayerNorm with a bias.")
+    parallel_residual: bool = setting(False, "The attention and the MLP both read the block's input.")
     qk_norm: bool = setting(False, "RMSNorm on each head's query and key, before the rotation.")
     qkv_bias: bool = setting(False, "Biases on the query, key and value projections.")
     attention_out_bias: bool = setting(False, "A bias on the attention's output projection.")
     mlp_bias: bool = setting(False, "Biases on the MLP's projections.")
     tie_embeddings: bool = setting(False, "Use the embedding as the output head.")
+    positions: Literal["rope", "learned"] = setting("rope", "Rotate queries and keys, or add a learnt vector.")
+    max_positions: int = setting(
+        None, "The model's context, and the rows of a learned table. It is raised to `data.seq_len`.", low=1
+    )
+    rotary_fraction: float = setting(1.0, "The share of each head that is rotated.", above=0)
     rope_theta: float = setting(10_000.0, "Base of the rotary frequencies.", above=0)
     rope_scaling: RopeScaling = RopeScaling()
+    sliding_window: int | None = setting(None, "How many tokens each sees, itself included. None: all.", low=1)
+    full_attention_layers: int = setting(0, "This many of the first layers have no window.", low=0)
+    embedding_dropout: float | None = setting(
+        None, "Dropout on the embedding. None: that of `train.init_from`, or 0.", low=0, below=1
+    )
+    residual_dropout: float | None = setting(None, "Likewise, on what each branch adds to the stream.", low=0, below=1)
+    attention_dropout: float | None = setting(
+        None, "Likewise, on attention's probabilities. It rules cuDNN out.", low=0, below=1
+    )
     norm_eps: float = setting(1e-5, "Added to the mean square in each norm.", above=0)
     init_std: float = setting(0.02, "Standard deviation of the normal initialisation of every matrix.", above=0)
     z_loss: float = setting(0.0, "Weight of the squared log of the softmax's sum. Logged apart from `loss`.", low=0)
@@ -188,7 +208,11 @@ class TrainConfig:
     loss_average: Literal["token", "sample"] = setting(
         "token", "Whether each token has the same weight in the loss, or each sequence."
     )
-    seed: int = setting(0, "Seeds the initialisation and the order of the data.", low=0, below=2**32)
+    seed: int = setting(0, "Seeds the initialisation, the order of the data and dropout.", low=0, below=2**32)
+    init_from: str | None = setting(
+        None,
+        "A run, checkpoint, Hugging Face folder or hub name: the model, tokenizer and first weights.",
+    )
     remat: Literal["none", "selective", "full"] = setting(
         "none", "What the backward pass recomputes: nothing, all but products and attention, or each whole block."
     )
@@ -238,6 +262,10 @@ class CheckpointConfig:
 class EvalConfig:
     every: int = setting(1000, "Steps between evaluations; the last step of each stage has one too. 0: never.", low=0)
     batches: int | None = setting(10, "Global batches, spread evenly over the held-out data. None: all of it.", low=1)
+    tasks: tuple[str, ...] = setting((), "lm-eval tasks to score at each evaluation. They need the `eval` extra.")
+    include_path: str | None = setting(None, "A folder of your own lm-eval tasks.")
+    limit: int | None = setting(None, "Score only this many examples of each task. None: all.", low=1)
+    fewshot: int | None = setting(None, "Solved examples before each question. None: the task's own number.", low=0)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.hub import find_file, read_json
 
 # Looked for, in this order, when the tokenizer's own files name no end token.
 COMMON_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -156,53 +157,6 @@ class HubTokenizer:
         for token in self.definition.get("added_tokens", ()):
             lengths[self.vocab[token["content"]]] = 0 if token["special"] else len(token["content"].encode())
         return lengths
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise DataError(f"{file} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise DataError(f"{file} is not a Hugging Face tokenizer's file: it holds no JSON object.")
-    return content
-
-
-def find_file(name: str, filename: str) -> Path | None:
-    """One of a tokenizer's files: beside a local `tokenizer.json`, in a folder, or on the hub."""
-    path = Path(name).expanduser()
-    if path.exists():
-        file = path if path.is_file() and filename == "tokenizer.json" else None
-        file = file or (path if path.is_dir() else path.parent) / filename
-        return file if file.is_file() else None
-    if name.startswith(("/", ".", "~")) or name.endswith(".json") or name.count("/") > 1:
-        raise DataError(f"The tokenizer {name} does not exist. Give bytes, a hub name, a tokenizer.json or its folder.")
-    return hub_file(name, filename)
-
-
-def hub_file(repo: str, filename: str) -> Path | None:
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        # A copy at hand is used without asking the hub, so that a resume needs no network and sees no new revision.
-        cached = try_to_load_from_cache(repo, filename)
-        if cached is not None:  # a path, or the knowledge that the hub has no such file
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repo, filename))
-    except errors.GatedRepoError:
-        reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        reason = "there is no such file, folder or hub name. Check the spelling, or log in if it is private"
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (errors.HfHubHTTPError, OSError) as error:
-        # A mirror answers a plain 404 for a missing file, and offline there is only what the cache holds.
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if filename != "tokenizer.json" and (status == 404 or constants.HF_HUB_OFFLINE):
-            return None
-        answer = f"the hub answered {status}" if status else "the hub cannot be reached, and the cache lacks it"
-        reason = f"for {filename} {answer}. Check the name, or give a local folder"
-    raise DataError(f"The tokenizer {repo} cannot be loaded: {reason}.")
 
 
 @functools.lru_cache(maxsize=4)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
@@ -10,11 +11,12 @@ from jaxtyping import Float
 
 from jaxlm.config.schema import ModelConfig
 from jaxlm.model.params import declare
-from jaxlm.ops.attention import Kernel, Segments
-from jaxlm.ops.norm import rms_norm
+from jaxlm.ops.activation import activate
+from jaxlm.ops.attention import Kernel, Segments, Window
+from jaxlm.ops.dropout import HeadDropout, Noise, dropout, fold
+from jaxlm.ops.norm import layer_norm, rms_norm
 from jaxlm.ops.rotary import Rotation, rotate
-from jaxlm.ops.swiglu import swiglu
-from jaxlm.parallel.collectives import share_over, sum_over
+from jaxlm.parallel.collectives import shard_start, share_over, sum_over
 
 Stream = Float[Array, "batch seq width"]
 
@@ -22,8 +24,9 @@ Stream = Float[Array, "batch seq width"]
 class Context(NamedTuple):
     """What every layer needs to know of the sequence."""
 
-    rotation: Rotation
+    rotation: Rotation | None
     segments: Segments
+    noise: Noise
 
 
 class Linear(nnx.Module):
@@ -39,60 +42,71 @@ class Linear(nnx.Module):
         return y if self.bias is None else (y + self.bias.get_value()).astype(y.dtype)
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, eps: float, **size: int) -> None:
+class Norm(nnx.Module):
+    def __init__(self, kind: str, eps: float, **size: int) -> None:
         self.eps = eps
         self.gain = declare(mean=1.0, **size)
+        self.bias = nnx.data(declare(**size) if kind == "layer" else None)
 
     def __call__(self, x: Array) -> Array:
-        return rms_norm(x, self.gain.get_value(), self.eps)
+        if self.bias is None:
+            return rms_norm(x, self.gain.get_value(), self.eps)
+        return layer_norm(x, self.gain.get_value(), self.bias.get_value(), self.eps)
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: Kernel) -> None:
-        self.head_dim, self.kernel = config.head_dim, kernel
+    def __init__(self, config: ModelConfig, kernel: Kernel, window: Window) -> None:
+        self.head_dim, self.kernel, self.window, self.rate = config.head_dim, kernel, window, config.attention_dropout
         q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
         self.query = Linear(config.init_std, config.qkv_bias, width=config.width, heads=q_size)
         self.key = Linear(config.init_std, config.qkv_bias, width=config.width, heads=kv_size)
         self.value = Linear(config.init_std, config.qkv_bias, width=config.width, heads=kv_size)
         self.out = Linear(config.init_std, config.attention_out_bias, heads=q_size, width=config.width)
-        self.query_norm = nnx.data(RMSNorm(config.norm_eps, head_dim=config.head_dim) if config.qk_norm else None)
-        self.key_norm = nnx.data(RMSNorm(config.norm_eps, head_dim=config.head_dim) if config.qk_norm else None)
+        self.query_norm = nnx.data(Norm("rms", config.norm_eps, head_dim=config.head_dim) if config.qk_norm else None)
+        self.key_norm = nnx.data(Norm("rms", config.norm_eps, head_dim=config.head_dim) if config.qk_norm else None)
 
     def __call__(self, x: Stream, context: Context) -> Stream:
         x, by_head = share_over(x, "heads"), (*x.shape[:2], -1, self.head_dim)
         q = self.position(self.query(x).reshape(by_head), self.query_norm, context.rotation)
         k = self.position(self.key(x).reshape(by_head), self.key_norm, context.rotation)
-        mixed = self.kernel(q, k, self.value(x).reshape(by_head), context.segments)
-        return self.out(mixed.reshape(*x.shape[:2], -1))
+        v, dropped = self.value(x).reshape(by_head), self.dropout(context.noise, heads=q.shape[2])
+        return self.out(self.kernel(q, k, v, context.segments, self.window, dropped).reshape(*x.shape[:2], -1))
+
+    def dropout(self, noise: Noise, heads: int) -> HeadDropout | None:
+        if noise is None or not self.rate:
+            return None
+        return HeadDropout(self.rate, fold(fold(noise, 0)[:, None], shard_start("heads", heads) + jnp.arange(heads)))
 
     @staticmethod
-    def position(x: Array, norm: RMSNorm | None, rotation: Rotation) -> Array:
+    def position(x: Array, norm: Norm | None, rotation: Rotation | None) -> Array:
         if norm is not None:
             x = rms_norm(x, share_over(norm.gain.get_value(), "heads"), norm.eps)  # one gain serves all the heads
-        return rotate(x, rotation)
+        return x if rotation is None else rotate(x, rotation)
 
 
 class MLP(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        self.gate = Linear(config.init_std, config.mlp_bias, width=config.width, mlp=config.mlp_width)
-        self.up = Linear(config.init_std, config.mlp_bias, width=config.width, mlp=config.mlp_width)
+        self.activation, sizes = config.activation, dict(width=config.width, mlp=config.mlp_width)
+        self.gate = nnx.data(Linear(config.init_std, config.mlp_bias, **sizes) if config.gated_mlp else None)
+        self.up = Linear(config.init_std, config.mlp_bias, **sizes)
         self.down = Linear(config.init_std, config.mlp_bias, mlp=config.mlp_width, width=config.width)
 
     def __call__(self, x: Stream) -> Stream:
         x = share_over(x, "mlp")
-        return self.down(swiglu(self.gate(x), self.up(x)))
+        branches = (self.up(x),) if self.gate is None else (self.gate(x), self.up(x))
+        return self.down(activate(self.activation, *branches))
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: Kernel) -> None:
-        self.attention_norm = RMSNorm(config.norm_eps, width=config.width)
-        self.attention = Attention(config, kernel)
-        self.mlp_norm = RMSNorm(config.norm_eps, width=config.width)
+    def __init__(self, config: ModelConfig, kernel: Kernel, window: Window) -> None:
+        self.parallel, self.rate = config.parallel_residual, config.residual_dropout
+        self.attention_norm = Norm(config.norm, config.norm_eps, width=config.width)
+        self.attention = Attention(config, kernel, window)
+        self.mlp_norm = Norm(config.norm, config.norm_eps, width=config.width)
         self.mlp = MLP(config)
 
     def __call__(self, x: Stream, context: Context) -> Stream:
         with jax.named_scope("attention"):
-            x = x + self.attention(self.attention_norm(x), context)
+            y = x + dropout(self.attention(self.attention_norm(x), context), self.rate, context.noise, 1)
         with jax.named_scope("mlp"):
-            return x + self.mlp(self.mlp_norm(x))
+            return y + dropout(self.mlp(self.mlp_norm(x if self.parallel else y)), self.rate, context.noise, 2)

@@ -37,9 +37,9 @@ class CausalLM:
         self.specs = param_specs(self.model)
 
     def loss(self, params: Params, batch: Batch) -> Losses:
-        """The weighted sum over the batch's tokens."""
-        model = bind(self.model, params)
-        hidden = model(batch["inputs"], batch.get("positions"), batch.get("segment_ids"))
+        """The weighted sum over the batch's tokens. There is dropout only if the batch holds `noise`."""
+        model, noise = bind(self.model, params), batch["noise"][:, 0] if "noise" in batch else None
+        hidden = model(batch["inputs"], batch.get("positions"), batch.get("segment_ids"), noise)
         hidden = share_over(hidden.reshape(-1, hidden.shape[-1]), "vocab")
         targets, weights = batch["targets"].ravel(), batch["weights"].ravel()
         return chunked_cross_entropy(
@@ -54,7 +54,7 @@ class CausalLM:
         return jnp.einsum("btd,vd->btv", hidden, head, preferred_element_type=jnp.float32)
 
     def checked(self, batch: Batch) -> dict[str, Array]:
-        """A batch in the step's types. A pure step cannot raise, so an id outside the vocabulary gets weight NaN."""
+        """A batch in the step's types. A pure step cannot raise, so an id outside its table gets weight NaN."""
         shapes = {name: jnp.shape(value) for name, value in batch.items()}
         named = set(REQUIRED_FIELDS) <= set(batch) <= {*REQUIRED_FIELDS, *OPTIONAL_FIELDS}
         if not named or set(shapes.values()) != {shapes["inputs"]} or len(shapes["inputs"]) != 2:
@@ -64,4 +64,7 @@ class CausalLM:
             )
         batch = {name: jnp.asarray(x, field_type(name)) for name, x in batch.items()}
         inputs, targets = ((batch[name] < 0) | (batch[name] >= self.config.vocab_size) for name in REQUIRED_FIELDS[:2])
+        if self.config.positions == "learned":
+            positions = batch.get("positions", jnp.arange(shapes["inputs"][1]))
+            inputs |= (positions < 0) | (positions >= self.config.max_positions)
         return {**batch, "weights": jnp.where(inputs | (targets & (batch["weights"] != 0)), jnp.nan, batch["weights"])}

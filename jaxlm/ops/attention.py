@@ -12,11 +12,13 @@ from jaxlm.config.errors import ConfigError
 from jaxlm.config.schema import ModelConfig
 from jaxlm.ops import packed_attention as packed
 from jaxlm.ops.blocked_attention import blocked_attention
+from jaxlm.ops.dropout import HeadDropout, mask
 
 Queries = Float[Array, "batch seq heads dim"]
 Keys = Float[Array, "batch seq kv_heads dim"]
 Segments = Int[Array, "batch seq"] | None  # numbered 0, 1, 2 and so on along each row
-Kernel = Callable[[Queries, Keys, Keys, Segments], Queries]
+Window = int | None  # how many tokens each sees, itself included
+Kernel = Callable[[Queries, Keys, Keys, Segments, Window, HeadDropout | None], Queries]
 
 
 def numbered(ids: Int[Array, "batch seq"]) -> Segments:
@@ -28,26 +30,47 @@ def same_segment(segments: Int[Array, "batch seq"]) -> Bool[Array, "batch 1 seq 
     return segments[:, None, :, None] == segments[:, None, None, :]
 
 
-def reference_attention(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
+def reference_attention(
+    q: Queries, k: Keys, v: Keys, segments: Segments, window: Window = None, dropout: HeadDropout | None = None
+) -> Queries:
     _, length, heads, dim = q.shape
     k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * dim**-0.5
-    visible = jnp.tri(length, dtype=bool)
+    queries, keys = jnp.arange(length)[:, None], jnp.arange(length)
+    visible = (keys <= queries) & (queries - keys < (window or length))
     if segments is not None:
         visible = visible & same_segment(segments)
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible).astype(v.dtype), v)
+    weights = jax.nn.softmax(scores, where=visible)
+    if dropout:
+        weights *= mask(dropout.seeds[..., None, None], queries, keys, dropout.rate)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
 
-def cudnn_attention(q: Queries, k: Keys, v: Keys, segments: Segments, documents: int = 32) -> Queries:
+def cudnn_attention(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segments: Segments,
+    window: Window = None,
+    dropout: HeadDropout | None = None,
+    documents: int = 32,
+) -> Queries:
+    assert dropout is None, "choose_kernel rules this out"
+    length = q.shape[1]
+    window = window if window and window < length else None
+    reach = (window - 1, 0) if window else None
+    fused = functools.partial(
+        jax.nn.dot_product_attention, is_causal=True, local_window_size=reach, implementation="cudnn"
+    )
     if segments is None:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        return fused(q, k, v)
     if packed.is_supported():
-        return packed.packed_attention(q, k, v, segments, documents)
-    length = q.shape[1]  # before Hopper, documents need a dense mask
+        return packed.packed_attention(q, k, v, segments, documents, window)
+    # Before Hopper, documents need a dense mask.
     if length % 2:  # cuDNN takes a mask only at even lengths; no real token can see one added at the end
         q, k, v, segments = (jnp.concatenate([x, x[:, -1:]], axis=1) for x in (q, k, v, segments))
-    mask = same_segment(segments)
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")[:, :length]
+    visible = same_segment(segments) & ~jnp.tri(q.shape[1], k=-(window or q.shape[1]), dtype=bool)
+    return fused(q, k, v, mask=visible, local_window_size=None)[:, :length]
 
 
 KERNELS: dict[str, Kernel] = {"cudnn": cudnn_attention, "blocked": blocked_attention, "reference": reference_attention}
@@ -61,6 +84,8 @@ def cudnn_obstacle(model: ModelConfig, compute: str, platform: str) -> str | Non
         return "it needs precision.compute to be bfloat16 or float16"
     if model.head_dim % 8 or model.head_dim > 256:
         return f"it needs model.head_dim ({model.head_dim}) to be a multiple of 8, and at most 256"
+    if model.attention_dropout:  # JAX fixes its seed when compiling, so a resumed run would draw other masks
+        return f"it needs model.attention_dropout ({model.attention_dropout}) to be 0"
     return None
 
 

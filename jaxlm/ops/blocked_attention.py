@@ -4,12 +4,17 @@ Both passes loop over pairs of a query block and a key block. The forward pass k
 pass makes each block of probabilities again from the saved log of their sum.
 """
 
+import functools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
+
+from jaxlm.ops.dropout import HeadDropout, mask
 
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN; a later block then outweighs it wholly
 
@@ -17,9 +22,17 @@ MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN; a l
 QueryBlocks = Float[Array, "blocks batch kv_heads rows dim"]
 KeyBlocks = Float[Array, "blocks batch kv_heads block dim"]
 SegmentBlocks = Int[Array, "blocks batch block"] | None
+Seeds = UInt32[Array, "batch heads"] | None
 
 
-def blocked_attention(q: Array, k: Array, v: Array, segments: Array | None) -> Array:
+class Options(NamedTuple):
+    window: int | None
+    dropout: float
+
+
+def blocked_attention(
+    q: Array, k: Array, v: Array, segments: Array | None, window: int | None = None, dropout: HeadDropout | None = None
+) -> Array:
     batch, length, heads, dim = q.shape
     kv_heads = k.shape[2]
     # Small blocks waste less on the diagonal, and large ones make better products.
@@ -34,7 +47,9 @@ def blocked_attention(q: Array, k: Array, v: Array, segments: Array | None) -> A
     def by_head(x: Array) -> Array:
         return split(x).swapaxes(2, 3).reshape(blocks, batch, kv_heads, -1, dim)
 
-    out = _attend(by_head(q), by_head(k), by_head(v), None if segments is None else split(segments))
+    rate, seeds = dropout or (0.0, None)
+    segments = None if segments is None else split(segments)
+    out = _attend(Options(window, rate), by_head(q), by_head(k), by_head(v), segments, seeds)
     out = out.reshape(blocks, batch, heads, block, dim).transpose(1, 0, 3, 2, 4)
     return out.reshape(batch, -1, heads, dim)[:, :length]
 
@@ -43,57 +58,78 @@ def _product(equation: str, a: Array, b: Array) -> Array:
     return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
 
 
-def _scores(q: QueryBlocks, k: KeyBlocks, segments: SegmentBlocks, i: Array, j: Array) -> Array:
+def _places(q: QueryBlocks, k: KeyBlocks, i: Array, j: Array) -> tuple[Array, Array]:
+    rows, block = q.shape[-2], k.shape[-2]
+    return (i * block + np.arange(rows) % block)[:, None], j * block + np.arange(block)
+
+
+def _scores(q: QueryBlocks, k: KeyBlocks, segments: SegmentBlocks, window: int | None, i: Array, j: Array) -> Array:
     (rows, dim), block = q.shape[-2:], k.shape[-2]
     scores = _product("bhqd,bhkd->bhqk", q[i], k[j]) * dim**-0.5
-    visible = (i * block + np.arange(rows) % block)[:, None] >= j * block + np.arange(block)
+    queries, keys = _places(q, k, i, j)
+    visible = (queries >= keys) & (queries - keys < window) if window else queries >= keys
     if segments is not None:
         visible = visible & (jnp.tile(segments[i], rows // block)[:, None, :, None] == segments[j][:, None, None, :])
     return jnp.where(visible, scores, MASKED)
 
 
-def _pairs(blocks: int) -> tuple[Array, Array]:
-    rows, columns = np.tril_indices(blocks)
-    return jnp.asarray(rows), jnp.asarray(columns)
+def _kept(q: QueryBlocks, k: KeyBlocks, seeds: Seeds, rate: float, i: Array, j: Array) -> Array | float:
+    if seeds is None:
+        return 1.0
+    return mask(jnp.repeat(seeds, k.shape[-2], axis=1).reshape(*q.shape[1:-1], 1), *_places(q, k, i, j), rate)
 
 
-def _forward(q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, segments: SegmentBlocks) -> tuple[Array, tuple]:
+def _pairs(k: KeyBlocks, window: int | None) -> tuple[Array, Array]:
+    rows, columns = np.tril_indices(len(k))
+    in_reach = (rows - columns - 1) * k.shape[-2] + 1 < (window or np.inf)
+    return jnp.asarray(rows[in_reach]), jnp.asarray(columns[in_reach])
+
+
+def _forward(
+    options: Options, q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, segments: SegmentBlocks, seeds: Seeds
+) -> tuple[Array, tuple]:
     def visit(carry: tuple[Array, Array, Array], pair: tuple[Array, Array]) -> tuple[tuple[Array, Array, Array], None]:
         (out, top, total), (i, j) = carry, pair
-        scores = _scores(q, k, segments, i, j)
+        scores = _scores(q, k, segments, options.window, i, j)
         new_top = jnp.maximum(top[i], scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_top), jnp.exp(top[i] - new_top)
-        out = out.at[i].set(out[i] * fade + _product("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[j]))
+        kept = (weights * _kept(q, k, seeds, options.dropout, i, j)).astype(v.dtype)
+        out = out.at[i].set(out[i] * fade + _product("bhqk,bhkd->bhqd", kept, v[j]))
         total = total.at[i].set(total[i] * fade + weights.sum(-1, keepdims=True))
         return (out, top.at[i].set(new_top), total), None
 
     column = jnp.zeros((*q.shape[:-1], 1))
-    (out, top, total), _ = lax.scan(visit, (jnp.zeros(q.shape), column + MASKED, column), _pairs(len(q)))
+    (out, top, total), _ = lax.scan(visit, (jnp.zeros(q.shape), column + MASKED, column), _pairs(k, options.window))
     out, log_total = checkpoint_name(((out / total).astype(q.dtype), top + jnp.log(total)), "attention")
-    return out, (q, k, v, segments, out, log_total)
+    return out, (q, k, v, segments, seeds, out, log_total)
 
 
-def _backward(saved: tuple, d_out: QueryBlocks) -> tuple[Array, Array, Array, None]:
-    q, k, v, segments, out, log_total = saved
+def _backward(options: Options, saved: tuple, d_out: QueryBlocks) -> tuple[Array, Array, Array, None, None]:
+    q, k, v, segments, seeds, out, log_total = saved
     mean_grad = jnp.sum(d_out.astype(jnp.float32) * out, axis=-1, keepdims=True)
 
     def visit(carry: tuple[Array, Array, Array], pair: tuple[Array, Array]) -> tuple[tuple[Array, Array, Array], None]:
         (dq, dk, dv), (i, j) = carry, pair
-        weights = jnp.exp(_scores(q, k, segments, i, j) - log_total[i])
-        d_weights = _product("bhqd,bhkd->bhqk", d_out[i], v[j])
+        weights = jnp.exp(_scores(q, k, segments, options.window, i, j) - log_total[i])
+        kept = _kept(q, k, seeds, options.dropout, i, j)
+        d_weights = _product("bhqd,bhkd->bhqk", d_out[i], v[j]) * kept
         d_scores = (weights * (d_weights - mean_grad[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
         dq = dq.at[i].set(dq[i] + _product("bhqk,bhkd->bhqd", d_scores, k[j]))
         dk = dk.at[j].set(dk[j] + _product("bhqk,bhqd->bhkd", d_scores, q[i]))
-        dv = dv.at[j].set(dv[j] + _product("bhqk,bhqd->bhkd", weights.astype(q.dtype), d_out[i]))
+        dv = dv.at[j].set(dv[j] + _product("bhqk,bhqd->bhkd", (weights * kept).astype(q.dtype), d_out[i]))
         return (dq, dk, dv), None
 
-    (dq, dk, dv), _ = lax.scan(visit, (jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape)), _pairs(len(q)))
-    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
+    (dq, dk, dv), _ = lax.scan(
+        visit, (jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape)), _pairs(k, options.window)
+    )
+    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None, None
 
 
-@jax.custom_vjp
-def _attend(q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, segments: SegmentBlocks) -> QueryBlocks:
-    return _forward(q, k, v, segments)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(
+    options: Options, q: QueryBlocks, k: KeyBlocks, v: KeyBlocks, segments: SegmentBlocks, seeds: Seeds
+) -> QueryBlocks:
+    return _forward(options, q, k, v, segments, seeds)[0]
 
 
 _attend.defvjp(_forward, _backward)

@@ -11,11 +11,11 @@ from jaxlm.parallel.collectives import shard_start, sum_over
 @jax.named_scope("embedding")
 def embed(table: Float[Array, "vocab width"], tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
     rows = tokens - shard_start("vocab", len(table))
-    return sum_over(_look_up(table, jnp.where(rows < 0, len(table), rows)), "vocab")
+    return sum_over(look_up(table, jnp.where(rows < 0, len(table), rows)), "vocab")
 
 
 @jax.custom_vjp
-def _look_up(table: Array, rows: Array) -> Array:
+def look_up(table: Array, rows: Array) -> Array:
     return table.at[rows].get(mode="fill", fill_value=0)
 
 
@@ -33,4 +33,4 @@ def _backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, None]:
     return sums.astype(table.dtype).at[first].get(mode="fill", fill_value=0), None
 
 
-_look_up.defvjp(lambda table, rows: (_look_up(table, rows), (table, rows)), _backward)
+look_up.defvjp(lambda table, rows: (look_up(table, rows), (table, rows)), _backward)

@@ -23,30 +23,32 @@ def lengths_and_offsets(segments: Int[Array, "batch seq"], limit: int) -> tuple[
     return jnp.where(lengths > 0, lengths, -1)[:, :-1], jnp.where(lengths > 0, offsets, -1)
 
 
-def _fused(q: Array, k: Array, v: Array, segments: Array, limit: int) -> Array:
+def _fused(q: Array, k: Array, v: Array, segments: Array, limit: int, window: int | None) -> Array:
     lengths, offsets = lengths_and_offsets(segments, limit)
     packing: dict[str, Any] = dict(q_seqlen=lengths, kv_seqlen=lengths, q_offsets=offsets, kv_offsets=offsets)
-    return cudnn.dot_product_attention(q, k, v, **packing, scale=q.shape[-1] ** -0.5, mask_type=cudnn.MaskType.CAUSAL)
+    return cudnn.dot_product_attention(
+        q, k, v, **packing, scale=q.shape[-1] ** -0.5, mask_type=cudnn.MaskType.CAUSAL, sliding_window_length=window
+    )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def packed_attention(q: Array, k: Array, v: Array, segments: Array, limit: int) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def packed_attention(q: Array, k: Array, v: Array, segments: Array, limit: int, window: int | None = None) -> Array:
     """cuDNN needs a limit on a row's documents. A micro-batch past it is done again in blocks: slower, but exact."""
-    return _forward(q, k, v, segments, limit)[0]
+    return _forward(q, k, v, segments, limit, window)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, segments: Array, limit: int) -> tuple[Array, tuple]:
-    out, pull_back = jax.vjp(functools.partial(_fused, segments=segments, limit=limit), q, k, v)
-    out = lax.cond(segments.max() >= limit, lambda: blocked_attention(q, k, v, segments), lambda: out)
+def _forward(q: Array, k: Array, v: Array, segments: Array, limit: int, window: int | None) -> tuple[Array, tuple]:
+    out, pull_back = jax.vjp(functools.partial(_fused, segments=segments, limit=limit, window=window), q, k, v)
+    out = lax.cond(segments.max() >= limit, lambda: blocked_attention(q, k, v, segments, window), lambda: out)
     return out, (pull_back, q, k, v, segments)
 
 
-def _backward(limit: int, saved: tuple, grad: Array) -> tuple:
+def _backward(limit: int, window: int | None, saved: tuple, grad: Array) -> tuple:
     pull_back, q, k, v, segments = saved
     grads = pull_back(grad)
 
     def in_blocks() -> tuple:
-        return jax.vjp(functools.partial(blocked_attention, segments=segments), q, k, v)[1](grad)
+        return jax.vjp(functools.partial(blocked_attention, segments=segments, window=window), q, k, v)[1](grad)
 
     return *lax.cond(segments.max() >= limit, in_blocks, lambda: grads), None
 

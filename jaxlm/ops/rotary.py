@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from jaxlm.config.schema import RopeScaling
 
-# Cosines and signed sines, as wide as a head.
+# Cosines and signed sines, as wide as the part of a head that turns.
 Rotation = tuple[Float[Array, "#batch seq 1 dim"], Float[Array, "#batch seq 1 dim"]]
 
 
@@ -26,7 +26,10 @@ def rotation(positions: Int[Array, "#batch seq"], head_dim: int, theta: float, s
 
 
 def rotate(x: Float[Array, "batch seq heads dim"], by: Rotation) -> Float[Array, "batch seq heads dim"]:
+    """A rotation that is narrower than a head turns its first part."""
     cos, sin = by
+    if (size := cos.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :size], by), x[..., size:]], axis=-1)
     # Swapping the halves by a reversal fuses with its neighbours; splitting and joining them would be a copy.
     swapped = x.reshape(*x.shape[:-1], 2, -1)[..., ::-1, :].reshape(x.shape)
     return (x * cos + swapped * sin).astype(x.dtype)

@@ -18,6 +18,7 @@ MESH_AXIS: dict[str, str | None] = {
     "mlp": TENSOR,
     "width": None,
     "head_dim": None,
+    "positions": None,
 }
 
 

@@ -4,10 +4,10 @@ import math
 
 from jaxlm.config.devices import micro_batch, passes
 from jaxlm.config.schema import Config
+from jaxlm.model.transformer import specs_of
 from jaxlm.objectives.causal_lm import loss_chunk
 from jaxlm.ops.attention import choose_kernel
 from jaxlm.parallel.axes import padded_shape, place
-from jaxlm.plan.size import specs_of
 
 MOMENTS = {"adamw": 2, "sgd": 0}
 KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
@@ -42,7 +42,7 @@ def activations(config: Config, platform: str) -> int:
     model, tensor = config.model, config.mesh.tensor
     q, kv = model.heads * model.head_dim // tensor, model.kv_heads * model.head_dim // tensor
     mlp = model.mlp_width // tensor
-    products = 2 * model.width + 2 * q + 2 * kv + 2 * mlp
+    products = 2 * model.width + 2 * q + 2 * kv + (1 + model.gated_mlp) * mlp
     layer = products + 2 * model.width + mlp + (q + kv) * model.qk_norm
     if choose_kernel(model, config.precision.compute, platform) == "reference":
         layer += 3 * config.data.seq_len * model.heads // tensor

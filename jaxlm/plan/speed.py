@@ -31,7 +31,10 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
 
     # Values read and written for each token between the products, as counted in the compiled step.
     q_and_k = (model.heads + model.kv_heads) * model.head_dim
-    layer = 22 * model.width + (8 * model.mlp_width + (9 if model.qk_norm else 4) * q_and_k) / mesh.tensor
+    layer = (
+        22 * model.width
+        + ((8 if model.gated_mlp else 5) * model.mlp_width + (9 if model.qk_norm else 4) * q_and_k) / mesh.tensor
+    )
     if (kernel or choose_kernel(model, config.precision.compute, hardware.platform)) != "cudnn":
         layer += 12 * config.data.seq_len * model.heads / mesh.tensor  # the scores pass through memory
     values = model.layers * layer * (1 if remat == "none" else 1.4) + 3 * model.vocab_size / mesh.tensor

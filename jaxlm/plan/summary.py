@@ -14,13 +14,14 @@ from jaxlm.config.sources import training_sources
 from jaxlm.data.batches import Schedule
 from jaxlm.data.sources import Sources
 from jaxlm.data.usage import usage_of
+from jaxlm.model.transformer import specs_of
 from jaxlm.optim.groups import multipliers
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
 from jaxlm.plan.fit import advice, fits, layout_flags, layouts, with_micro_batch
 from jaxlm.plan.hardware import HOST_DEVICES, Hardware
 from jaxlm.plan.memory import memory_bytes, memory_parts
-from jaxlm.plan.size import count_parameters, flops_per_token, specs_of
+from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings, step_seconds, time_parts
 from jaxlm.step.compile import compiled_memory
 

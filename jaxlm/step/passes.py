@@ -14,17 +14,22 @@ from jax.sharding import PartitionSpec
 
 from jaxlm.config.batch_sizes import is_ramped
 from jaxlm.config.errors import DataError
+from jaxlm.config.model import DROPOUT_KEYS
 from jaxlm.config.schema import TrainConfig
 from jaxlm.model.params import Params
 from jaxlm.objectives.causal_lm import Batch
 from jaxlm.ops.cross_entropy import Losses
+from jaxlm.ops.dropout import fold
 from jaxlm.parallel.axes import DATA
 from jaxlm.parallel.mesh import BATCH_SPEC
 from jaxlm.step.state import Setup
 
 
-def normalised(setup: Setup, batch: Batch, scale: Array | float) -> tuple[Batch, Array]:
-    """The batch with weights that add up to `scale`, and their sum before. Sums over any split then give the mean."""
+def normalised(setup: Setup, batch: Batch, scale: Array | float, step: Array | None = None) -> tuple[Batch, Array]:
+    """The batch with weights that add up to `scale`, and their sum before. Sums over any split then give the mean.
+
+    For a training `step`, each row also gets the seed of its dropout.
+    """
     batch = setup.objective.checked(batch)
     rows, replicas, micro = len(batch["weights"]), setup.config.mesh.data, setup.config.train.micro_batch or 1
     if rows % (replicas * micro):
@@ -34,6 +39,8 @@ def normalised(setup: Setup, batch: Batch, scale: Array | float) -> tuple[Batch,
         )
     total = batch["weights"].sum()
     batch["weights"] *= scale / jnp.where(total == 0, 1, total)
+    if step is not None and any(getattr(setup.config.model, key) for key in DROPOUT_KEYS):
+        batch["noise"] = fold(fold(fold(jnp.uint32(setup.config.train.seed), 0), step), jnp.arange(rows)[:, None])
     if is_ramped(setup.config.train):  # deal the rows out in turn, so that the first rows fill the first passes
         batch = {name: x.reshape(-1, replicas, x.shape[1]).swapaxes(0, 1).reshape(x.shape) for name, x in batch.items()}
     return batch, total

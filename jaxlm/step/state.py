@@ -56,6 +56,6 @@ class Setup:
     def state_shardings(self) -> TrainState:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
 
-    def init_state(self) -> TrainState:
-        params = init_params(self.objective.specs, self.config.train.seed, self.layout.stored)
+    def init_state(self, params: Params | None = None) -> TrainState:
+        params = params or init_params(self.objective.specs, self.config.train.seed, self.layout.stored)
         return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)(params)

@@ -24,7 +24,7 @@ def make_train_step(setup: Setup) -> TrainStep:
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         scale = current_scale(config.precision, state.scaler)
-        batch, weight = normalised(setup, batch, scale)
+        batch, weight = normalised(setup, batch, scale, state.step)
         losses, grads = jax.tree.map(lambda x: x / scale, batch_gradients(setup, state.params, batch))
         grad_norm = optax.tree.norm(grads)
 

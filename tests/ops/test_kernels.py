@@ -9,11 +9,12 @@ import jaxlm
 from jaxlm.config.load import checked
 from jaxlm.config.schema import RopeScaling
 from jaxlm.ops import packed_attention as packed
+from jaxlm.ops.activation import reference_swiglu, swiglu
 from jaxlm.ops.attention import KERNELS, choose_kernel, numbered, reference_attention
 from jaxlm.ops.cross_entropy import chunked_cross_entropy, reference_cross_entropy
+from jaxlm.ops.dropout import HeadDropout, dropout
 from jaxlm.ops.embedding import embed
 from jaxlm.ops.rotary import rotate, rotation
-from jaxlm.ops.swiglu import reference_swiglu, swiglu
 from tests.helpers import assert_close, tiny
 
 pytestmark = pytest.mark.oldest_jax
@@ -45,12 +46,33 @@ def in_fp32(*arrays):
         pytest.param("cudnn", jnp.bfloat16, 2e-2, marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize(("length", "kv_heads", "isolated"), [(7, 4, False), (512, 2, False), (601, 1, True)])
-def test_attention_matches_its_reference(kernel, dtype, tolerance, length, kv_heads, isolated):
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "isolated", "window"),
+    [(7, 4, False, None), (512, 2, False, None), (601, 1, True, None), (512, 2, False, 130), (601, 1, True, 3)],
+)
+def test_attention_matches_its_reference(kernel, dtype, tolerance, length, kv_heads, isolated, window):
     qkv = normal((2, length, 4, 16), *[(2, length, kv_heads, 16)] * 2, dtype=dtype)
     segments = np.stack([np.arange(length) // 290, np.arange(length) > 0]).astype(np.int32) if isolated else None
-    expected = with_gradients(lambda *qkv: reference_attention(*qkv, segments), *in_fp32(*qkv))
-    assert_close(with_gradients(lambda *qkv: KERNELS[kernel](*qkv, segments), *qkv), expected, tolerance)
+    expected = with_gradients(lambda *qkv: reference_attention(*qkv, segments, window), *in_fp32(*qkv))
+    assert_close(with_gradients(lambda *qkv: KERNELS[kernel](*qkv, segments, window), *qkv), expected, tolerance)
+
+
+def test_attention_in_blocks_drops_what_its_reference_drops():
+    qkv = normal((2, 300, 4, 16), *[(2, 300, 2, 16)] * 2)
+    dropped = HeadDropout(0.3, jnp.arange(8, dtype=jnp.uint32).reshape(2, 4))
+    expected = with_gradients(lambda *qkv: reference_attention(*qkv, None, None, dropped), *qkv)
+    assert_close(with_gradients(lambda *qkv: KERNELS["blocked"](*qkv, None, None, dropped), *qkv), expected, 1e-5)
+    assert np.abs(expected[0] - reference_attention(*qkv, None)).max() > 0.1
+
+
+def test_dropout_keeps_the_mean_and_its_masks_are_independent():
+    ones, noise = jnp.ones((2, 512, 512)), jnp.arange(2, dtype=jnp.uint32)
+    first, second = (np.asarray(dropout(ones, 0.25, noise, site)) for site in (0, 1))
+    np.testing.assert_allclose(np.unique(first), [0, 4 / 3])
+    assert first.mean() == pytest.approx(1, abs=0.004)
+    neighbours = [(first, second), (first[0], first[1]), (first[:, 1:], first[:, :-1]), (first.T[1:], first.T[:-1])]
+    for a, b in neighbours:
+        assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.008
 
 
 @pytest.mark.parametrize(("chunk", "z_loss"), [(64, 0.0), (10, 0.1), (8, 0.0)])
@@ -79,7 +101,9 @@ def test_cross_entropy_in_16_bits_follows_fp32_over_a_large_vocabulary(dtype, sp
     )
 
 
-def cudnn_by_its_description(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type):
+def cudnn_by_its_description(
+    q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type, sliding_window_length
+):
     """What cuDNN is told, after JAX's own handling of the offsets, carried out by the reference."""
     lengths, _, offsets, _ = packed.cudnn._fix_seqlen_offsets(q_seqlen, kv_seqlen, q_offsets, kv_offsets, q, k)
     starts, places = (
@@ -87,7 +111,7 @@ def cudnn_by_its_description(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offs
         jnp.arange(q.shape[0] * q.shape[1])[:, None],
     )
     inside = (places >= starts) & (places < starts + lengths.ravel())
-    out = reference_attention(q, k, v, inside.argmax(1).reshape(q.shape[:2]))
+    out = reference_attention(q, k, v, inside.argmax(1).reshape(q.shape[:2]), sliding_window_length)
     assert (scale, mask_type.name) == (q.shape[-1] ** -0.5, "CAUSAL")
     return jnp.where((inside.sum(1) == 1).reshape(*q.shape[:2], 1, 1), out, jnp.nan)
 

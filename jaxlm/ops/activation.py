@@ -1,8 +1,31 @@
-"""The gated activation of the MLP. It moves more bytes than anything else between the products."""
+"""The MLP's activations. SwiGLU has a form of its own: it moves more bytes than anything else between the products."""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+}
+
+
+def activate(name: str, x: Array, gated: Array | None = None) -> Array:
+    """Works in fp32, and keeps only its inputs for the backward pass."""
+    if name == "silu" and gated is not None:
+        return swiglu(x, gated)
+
+    @jax.checkpoint
+    def apply(x: Array, gated: Array | None) -> Array:
+        y = FUNCTIONS[name](x.astype(jnp.float32))
+        return (y if gated is None else y * gated).astype(x.dtype)
+
+    return apply(x, gated)
 
 
 def reference_swiglu(gate: Array, up: Array) -> Array:

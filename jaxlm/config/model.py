@@ -1,0 +1,72 @@
+"""Fills in a model's derived sizes, and checks its settings against one another."""
+
+from dataclasses import replace
+
+from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
+from jaxlm.config.schema import ModelConfig
+
+ROTARY_KEYS = ("rope_theta", "rope_scaling", "rotary_fraction")
+DROPOUT_KEYS = ("embedding_dropout", "residual_dropout", "attention_dropout")
+# These choose how a model is trained or computed. The same weights are the same model under any of them.
+TRAINING_KEYS = ("scan_layers", "attention", "documents_per_row", "z_loss", *DROPOUT_KEYS)
+
+
+def resolve_model(model: ModelConfig, seq_len: int = 1) -> ModelConfig:
+    if model.head_dim is None and model.width % (model.heads * (unit := 2 if model.positions == "rope" else 1)):
+        usable = [heads for heads in divisors(model.width) if model.width % (unit * heads) == 0]
+        raise ConfigError(
+            f"model.width ({model.width}) does not divide into model.heads ({model.heads}) heads"
+            f"{' of an even size' * (unit == 2)}. "
+            f"Set model.width to {nearest_multiples(model.width, unit * model.heads)}"
+            + (f", or model.heads to {either(usable)}" if usable else "")
+            + ", or set model.head_dim."
+        )
+    model = replace(
+        model,
+        kv_heads=model.kv_heads or model.heads,
+        head_dim=model.head_dim or model.width // model.heads,
+        mlp_width=model.mlp_width or 4 * model.width,
+        max_positions=max(model.max_positions or 1, seq_len),
+    )
+    if model.heads % model.kv_heads:
+        raise ConfigError(
+            f"model.heads ({model.heads}) is not a multiple of model.kv_heads ({model.kv_heads}). "
+            f"Set model.kv_heads to {either(divisors(model.heads))}."
+        )
+    check_rotation(model)
+    if model.full_attention_layers and not (model.sliding_window and model.full_attention_layers < model.layers):
+        raise ConfigError(
+            f"model.full_attention_layers ({model.full_attention_layers}) needs a model.sliding_window, and fewer "
+            f"than model.layers ({model.layers}). Set it to 0."
+        )
+    if model.full_attention_layers and model.scan_layers:
+        raise ConfigError("model.scan_layers needs layers that are alike. With model.full_attention_layers, unset it.")
+    return model
+
+
+def rotated_size(model: ModelConfig) -> int:
+    return int(model.head_dim * model.rotary_fraction)
+
+
+def check_rotation(model: ModelConfig) -> None:
+    if model.positions != "rope":
+        for key in ROTARY_KEYS:
+            if getattr(model, key) != getattr(ModelConfig, key):
+                raise ConfigError(f"model.{key} is set, and {model.positions} positions rotate nothing. Leave it out.")
+        return
+    if model.head_dim % 2:
+        raise ConfigError(
+            f"model.head_dim ({model.head_dim}) must be even, since the rotation turns pairs. "
+            f"Set it to {nearest_multiples(model.head_dim, 2)}."
+        )
+    if model.rotary_fraction > 1 or rotated_size(model) not in range(2, model.head_dim + 1, 2):
+        raise ConfigError(
+            f"model.rotary_fraction ({model.rotary_fraction}) of model.head_dim ({model.head_dim}) must be an even "
+            f"number from 2 to {model.head_dim}. Set it to a multiple of {2 / model.head_dim:g}, at most 1."
+        )
+    scaling = model.rope_scaling
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise ConfigError(
+            f"model.rope_scaling.high_freq_factor ({scaling.high_freq_factor}) must be more than "
+            f"model.rope_scaling.low_freq_factor ({scaling.low_freq_factor}). Llama 3 has 4 and 1."
+        )

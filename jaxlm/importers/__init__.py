@@ -1,0 +1,1 @@
+"""Translates other frameworks' configs. No JAX."""
