@@ -49,6 +49,6 @@ $(VENV)/.dev $(VENV)/.plan $(VENV)/.cuda12 $(VENV)/.cuda13: $(VENV)/.%: pyprojec
 
 .venv-oracle/.oracle: pyproject.toml
 	$(or $(shell sh .ci/find-python 3.11),$(error The oracle tests need Python 3.11)) -m venv .venv-oracle
-	.venv-oracle/bin/python -m pip install --quiet -e ".[dev]" torch==2.13.0 "transformers>=5"
+	.venv-oracle/bin/python -m pip install --quiet -e ".[dev]" torch==2.13.0 "transformers>=5" accelerate
 	.venv-oracle/bin/python -m pip install --quiet --no-deps megatron-core==0.16.1
 	touch $@

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from jaxlm.checkpoint.init_from import load_params, with_source
+from jaxlm.checkpoint.saved import open_model
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.load import checked
 from jaxlm.data.batches import HostBatch, TrainingBatches
@@ -23,12 +25,15 @@ Devices = Sequence[jax.Device] | None
 
 def _setup(config: ConfigDict, devices: Devices) -> Setup:
     everything = all_devices()  # it also sets the process up
-    return Setup(completed(checked(config)), everything if devices is None else devices)
+    return Setup(completed(with_source(checked(config))), everything if devices is None else devices)
 
 
 def init_state(config: ConfigDict, devices: Devices = None) -> TrainState:
     """The state before the first step, sharded by `config.mesh`. `state.params` is a dict of fp32 arrays."""
-    return _setup(config, devices).init_state()
+    setup = _setup(config, devices)
+    if source := setup.config.train.init_from:
+        return setup.init_state(load_params(open_model(source).weights(), setup.layout.stored, setup.config))
+    return setup.init_state()
 
 
 def make_train_step(config: ConfigDict, devices: Devices = None) -> steps.TrainStep:
@@ -45,13 +50,13 @@ def get_batch(config: ConfigDict, step: int) -> HostBatch:
     """The whole batch that training uses after `step` steps, as NumPy arrays."""
     if operator.index(step) < 0:
         raise ConfigError(f"get_batch takes the number of steps already taken, from 0 up, not {step}.")
-    return TrainingBatches(Sources(completed(checked(config)))).batch(operator.index(step))
+    return TrainingBatches(Sources(completed(with_source(checked(config))))).batch(operator.index(step))
 
 
 def make_schedule(config: ConfigDict) -> Schedule:
     """The learning rate as a function of the steps already taken."""
     resolved = checked(config)
-    return rate_schedule(completed(resolved) if resolved.train.steps is None else resolved)
+    return rate_schedule(completed(with_source(resolved)) if resolved.train.steps is None else resolved)
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:

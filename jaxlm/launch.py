@@ -7,18 +7,20 @@ from typing import Any
 
 import jax
 
+from jaxlm.checkpoint.init_from import load_params, with_own_checkpoint, with_source
 from jaxlm.checkpoint.resume import check_resumable, run_note
-from jaxlm.checkpoint.run_folder import unwritable, write_record
-from jaxlm.checkpoint.store import CheckpointStore
+from jaxlm.checkpoint.run_folder import unwritable, write_record, write_tokenizer
+from jaxlm.checkpoint.saved import open_model
+from jaxlm.checkpoint.store import CheckpointStore, read_note
 from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import DataError
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.batches import TrainingBatches
 from jaxlm.data.builtin import copy_builtin
-from jaxlm.data.held_out import held_out_batches
 from jaxlm.data.sources import Sources, completed
 from jaxlm.data.usage import describe
+from jaxlm.inference.in_run import Evaluation
 from jaxlm.parallel.process import all_devices, use_compile_cache
 from jaxlm.plan.fit import compile_to_fit, fits, micro_batches, require_fit, with_micro_batch
 from jaxlm.plan.hardware import Hardware, hardware_of
@@ -46,8 +48,13 @@ class Run:
         self.hardware, self.chooses_micro_batch = hardware_of(self.devices), config.train.micro_batch is None
         self.store = CheckpointStore(workdir, config.checkpoint)
         self.saved = max(self.store.steps(), default=None)
-        stored = None if self.saved is None else self.store.note(self.saved)
+        stored = None if self.saved is None else read_note(self.store.folder / str(self.saved))
 
+        config = (
+            with_own_checkpoint(config, self.store.folder / str(self.saved), stored["config"])
+            if stored
+            else with_source(config)
+        )
         config = completed(on_devices(config, len(self.devices)), workdir)
         config = with_micro_batch(
             as_before(config, stored["config"], self.hardware) if stored else config, self.hardware
@@ -55,7 +62,10 @@ class Run:
         self.setup = Setup(config, self.devices)
         require_fit(config, self.hardware)
         sources = Sources(config, workdir)
-        self.batches, self.held_out = TrainingBatches(sources), held_out_batches(sources)
+        self.batches, self.evaluation = TrainingBatches(sources), Evaluation(sources)
+        self.first_weights = (
+            open_model(config.train.init_from).weights() if config.train.init_from and not stored else None
+        )
         self.start = self.saved or 0
         self.first_batch = self.batches.batch(self.start)
         if stored:
@@ -77,6 +87,7 @@ class Run:
             )
         try:
             write_record(self.workdir, self.config, self.batches.identities)
+            write_tokenizer(self.workdir, self.evaluation.tokenizer, self.config.data.chat_template)
             if uses_builtin(self.config):
                 copy_builtin(self.workdir)
             self.store.discard_partial()
@@ -89,6 +100,7 @@ class Run:
         write_record(
             self.workdir, self.config, self.batches.identities
         )  # the compiler may have asked for a smaller micro-batch
+        self.evaluation.start(self.setup)
         chosen = ", chosen to fit" if self.chooses_micro_batch else ""
         log.info(f"Micro-batch {self.config.train.micro_batch}{chosen}; passes in a step: {passes(self.config)}.")
         return step
@@ -109,7 +121,7 @@ class Run:
                 f"A sequence holds {documents} documents, more than model.documents_per_row "
                 f"({config.model.documents_per_row}), so attention takes its slower path. Raise that key."
             )
-        if config.eval.every and not self.held_out:
+        if config.eval.every and not self.evaluation:
             log.info("There is no held-out data, so no evaluation. For one, set data.eval or data.split.")
         if not config.checkpoint.every:
             log.info("checkpoint.every is 0, so the run's end is not saved.")
@@ -121,6 +133,9 @@ class Run:
         )
 
     def first_state(self) -> TrainState:
+        if self.first_weights:
+            log.info(f"Starting from the weights of {self.config.train.init_from}, with a fresh optimizer.")
+            return self.setup.init_state(load_params(self.first_weights, self.setup.layout.stored, self.config))
         if self.saved is None:
             return self.setup.init_state()
         return self.store.restore(self.saved, self.setup.abstract_state())

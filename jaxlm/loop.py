@@ -10,8 +10,6 @@ import jax
 from jaxlm.checkpoint.run_folder import held
 from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
-from jaxlm.config.sources import reports_each_source
-from jaxlm.inference.held_out import held_out_loss
 from jaxlm.launch import Run
 from jaxlm.monitor.console import show_messages
 from jaxlm.monitor.recorder import Recorder
@@ -19,7 +17,6 @@ from jaxlm.monitor.signals import Interrupted, stop_requests
 from jaxlm.monitor.trace import TraceWindow
 from jaxlm.parallel.mesh import batch_sharding
 from jaxlm.plan.fit import advice_if_out_of_memory
-from jaxlm.step.compile import jit_eval_step
 
 log = logging.getLogger("jaxlm")
 
@@ -47,9 +44,8 @@ def train(config: Config, workdir: Path) -> dict[str, Any]:
 def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) -> dict[str, Any]:
     config, store, sharding = run.config, run.store, batch_sharding(run.setup.mesh)
     stages = {phase.start: phase.name for phase in phases(config)} if config.stages else {}
-    state, eval_step = run.first_state(), jit_eval_step(run.setup)
+    state = run.first_state()
     batches = run.batches.prefetched(run.start, run.stop, lambda batch: jax.device_put(batch, sharding))
-    by_name = reports_each_source(config)
     trace = TraceWindow(config.trace, run.workdir)
     recorder = Recorder(config, run.workdir, run.start, run.stop, run.peak_tokens_per_second())
 
@@ -61,6 +57,9 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) ->
             recorder.event(run.start, "resume", f"Resuming from the checkpoint of step {run.start:,}.")
         elif 0 in config.checkpoint.extra_steps:
             store.save(0, state, run.note(0))
+        if run.first_weights and run.evaluation:  # what the run has to improve on
+            with recorder.paused():
+                recorder.evaluation(0, run.evaluation(state))
         for step, batch in enumerate(batches, run.start + 1):
             trace.before(step, state)
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
@@ -68,9 +67,9 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) ->
             recorder.dispatched(step, metrics)
             if name := stages.get(step - 1):
                 recorder.event(step, "stage", f"Stage {name} begins at step {step:,}.", name=name)
-            if run.held_out and (is_due(step, config.eval.every) or step in stages):
+            if run.evaluation and (is_due(step, config.eval.every) or step in stages):
                 with recorder.paused():
-                    recorder.evaluation(step, held_out_loss(eval_step, state, run.held_out, by_name))
+                    recorder.evaluation(step, run.evaluation(state))
             stopping = bool(signals) or step == config.train.stop_at
             if stopping or step in config.checkpoint.extra_steps or is_due(step, config.checkpoint.every):
                 with recorder.paused():

@@ -5,11 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm.cli import inspect, plan, prepare, train
+from jaxlm.cli import eval, export, generate, import_, inspect, plan, prepare, train
 from jaxlm.cli.flags import Parser, split_overrides
 from jaxlm.config.errors import ConfigError, DataError, RunError
 
-COMMANDS = {"train": train, "plan": plan, "prepare": prepare, "inspect": inspect}
+COMMANDS = {
+    module.__name__.rpartition(".")[2].rstrip("_"): module
+    for module in (train, plan, import_, prepare, inspect, eval, generate, export)
+}
 
 
 def make_parser() -> Parser:

@@ -7,12 +7,15 @@ format's version and what a resume must know. It is written as `STEP.partial/` a
 import json
 import logging
 import shutil
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 from jaxlm.config.errors import DataError, RunError
 from jaxlm.config.paths import sync, write_whole
@@ -28,6 +31,53 @@ def by_name(state: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
 
 
+def steps_in(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def newest_checkpoint(workdir: Path) -> Path:
+    if not (steps := steps_in(workdir / "checkpoints")):
+        raise DataError(f"The run {workdir} has no checkpoint yet. Train it further, with checkpoint.every above 0.")
+    return workdir / "checkpoints" / str(steps[-1])
+
+
+def unreadable(checkpoint: Path, error: Exception) -> DataError:
+    return DataError(
+        f"The checkpoint {checkpoint} cannot be read ({str(error)[:300]}). "
+        "Move it out of that folder to resume from the one before."
+    )
+
+
+def read_note(checkpoint: Path) -> dict[str, Any]:
+    file = checkpoint / NOTE
+    try:
+        note = json.loads(file.read_bytes())
+        newer = note["format"] > FORMAT
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise unreadable(checkpoint, error) from None
+    if newer:
+        raise DataError(f"{file} has format {note['format']}, and this jaxlm reads up to {FORMAT}. Upgrade jaxlm.")
+    return note
+
+
+class StoredWeights:
+    """A checkpoint's parameters alone, on the host."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.checkpoint = checkpoint.resolve()
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        handler, on_host = ocp.PyTreeCheckpointHandler(), ocp.RestoreArgs(restore_type=np.ndarray)
+        for name in names:
+            wanted = {f"params.{name}": on_host}
+            try:
+                request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
+                (value,) = handler.restore(epath.Path(self.checkpoint / "state"), args=request).values()
+            except Exception as error:
+                raise unreadable(self.checkpoint, error) from error
+            yield name, value
+
+
 class CheckpointStore:
     def __init__(self, workdir: Path, config: CheckpointConfig) -> None:
         self.folder, self.config = workdir.resolve() / "checkpoints", config
@@ -37,18 +87,7 @@ class CheckpointStore:
         self.saving: tuple[int, Future[None]] | None = None
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-
-    def note(self, step: int) -> dict[str, Any]:
-        file = self.folder / str(step) / NOTE
-        try:
-            note = json.loads(file.read_bytes())
-            newer = note["format"] > FORMAT
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self.unreadable(step, error) from None
-        if newer:
-            raise DataError(f"{file} has format {note['format']}, and this jaxlm reads up to {FORMAT}. Upgrade jaxlm.")
-        return note
+        return steps_in(self.folder)
 
     def restore(self, step: int, abstract_state: Any) -> Any:
         """Reads each array straight into the sharding that `abstract_state` gives it."""
@@ -57,14 +96,8 @@ class CheckpointStore:
         try:
             arrays = self.orbax.restore(self.folder / str(step) / "state", request)
         except Exception as error:  # Orbax passes on whatever its storage layer raises
-            raise self.unreadable(step, error) from error
+            raise unreadable(self.folder / str(step), error) from error
         return jax.tree.unflatten(jax.tree.structure(abstract_state), [arrays[name] for name in wanted])
-
-    def unreadable(self, step: int, error: Exception) -> DataError:
-        return DataError(
-            f"The checkpoint {self.folder / str(step)} cannot be read ({str(error)[:300]}). "
-            "Move it out of that folder to resume from the one before."
-        )
 
     def discard_partial(self) -> None:
         for path in self.folder.glob("*.partial"):

@@ -1,12 +1,16 @@
 """The flags that commands share. Commands import JAX only once their flags and config are known to be good."""
 
 import argparse
-from collections.abc import Sequence
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.hub import WAYS_TO_NAME
 from jaxlm.config.load import checked, load_config
-from jaxlm.config.parse import walk
+from jaxlm.config.parse import as_scalar, walk
 from jaxlm.config.schema import Config
 
 OVERRIDE = "--config."
@@ -54,3 +58,30 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
 
 def config_from(args: argparse.Namespace) -> Config:
     return checked(load_config(args.config, args.overrides))
+
+
+def add_model_flags(parser: argparse.ArgumentParser, dtype_of: str) -> None:
+    parser.add_argument("--model", required=True, metavar="M", help=WAYS_TO_NAME["model"])
+    parser.add_argument("--tokenizer", metavar="NAME", help="for a model that was saved without one")
+    types = ("float32", "bfloat16", "float16")
+    parser.add_argument("--dtype", choices=types, default=types[0], help=f"the type {dtype_of} (default: float32)")
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if (value := as_scalar(kind, text)) is None or not low <= value <= high:
+            bounds = f"from {low} " + (f"to {high}" if high < math.inf else "up")
+            raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number {bounds}, not {text!r}")
+        return value
+
+    return parse
+
+
+@contextlib.contextmanager
+def messages_beside_output() -> Iterator[None]:
+    """Standard output is kept for the command's result."""
+    from jaxlm.monitor.console import show_messages
+
+    show_messages()
+    with contextlib.redirect_stdout(sys.stderr):
+        yield

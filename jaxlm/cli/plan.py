@@ -7,10 +7,11 @@ Example:
 import argparse
 import json
 import os
+import sys
 from pathlib import Path
 
-from jaxlm.cli.flags import add_config_flag, config_from
-from jaxlm.config.errors import ConfigError
+from jaxlm.cli.flags import add_config_flag, config_from, messages_beside_output
+from jaxlm.config.errors import ConfigError, DataError
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +34,20 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("--compile compiles for the H100, which the H200 shares. For a100 leave it out.")
     os.environ["JAX_PLATFORMS"] = "cpu"  # planning must not take the memory of a GPU that happens to be here
 
+    from jaxlm.checkpoint.init_from import with_source
     from jaxlm.data.sources import completed
     from jaxlm.plan.hardware import named_hardware
     from jaxlm.plan.summary import summarise
     from jaxlm.plan.text import as_text
 
     hardware = named_hardware(args.hardware)
+    try:
+        with messages_beside_output():
+            config = with_source(config)
+    except DataError as error:
+        if config.model.vocab_size is None:
+            raise
+        print(f"Warning: {error} This plan is for the config's own model.", file=sys.stderr)
     plan = summarise(
         completed(config), args.devices, hardware, compiled=args.compile, searched=args.search, hlo=args.hlo
     )

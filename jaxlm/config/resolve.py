@@ -73,6 +73,9 @@ def resolve(config: Config) -> Config:
 def check_tasks(config: EvalConfig) -> None:
     if config.tasks and not config.every:
         raise ConfigError("eval.tasks is set, and eval.every is 0, so they would never run. Set eval.tasks to ().")
+    for key in ("include_path", "limit", "fewshot"):
+        if getattr(config, key) is not None and not config.tasks:
+            raise ConfigError(f"eval.{key} belongs to eval.tasks, which is empty. Name tasks, or set it to None.")
 
 
 def with_length(config: Config) -> TrainConfig:

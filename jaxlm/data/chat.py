@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jaxlm.config.errors import DataError
 from jaxlm.data.decoding import blaming, is_valid
 from jaxlm.data.records import BadRecord, Conversation
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.tokenizer import Tokenizer, named_tokens
 
 DEFAULT_TEMPLATE = (
     "{{ bos_token }}"
@@ -44,12 +44,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template_file: str | None) -> None:
         self.tokenizer, self.origin = tokenizer, template_file or f"the tokenizer {tokenizer.name}"
         self.source = template_text(tokenizer, template_file)
-        names = {
-            key: value.get("content") if isinstance(value, dict) else value for key, value in tokenizer.settings.items()
-        }
-        self.variables = {
-            key: value for key, value in names.items() if key.endswith("_token") and isinstance(value, str)
-        }
+        self.variables = named_tokens(tokenizer)
         by_id = {i: text for text, i in tokenizer.special.items()}
         if self.source == DEFAULT_TEMPLATE:
             self.variables = {"bos_token": "".join(by_id.get(i, "") for i in tokenizer.frame[0])}
@@ -106,6 +101,15 @@ class ChatEncoder:
                 raise BadRecord(f"has tool calls, which the chat template of {self.origin} leaves out")
             if message.get("weight") != 0:  # fine-tuning services mark a turn that is only context so
                 yield start, cursor
+
+    def end_of_turn(self) -> list[int]:
+        """The token that follows what the assistant says, if there is one."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
+        try:
+            found = self.special.match(self.render(turns).partition("\ue000")[2].lstrip())
+        except BadRecord:
+            return []
+        return [self.tokenizer.special[found[0]]] if found else []
 
     def encode(self, messages: Conversation) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and which of them to learn."""

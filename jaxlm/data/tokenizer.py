@@ -121,9 +121,7 @@ class HubTokenizer:
         return template
 
     def find_eod(self, chosen: str | None) -> int:
-        stated = self.settings.get("eos_token")
-        stated = stated.get("content") if isinstance(stated, dict) else stated
-        for token in (chosen,) if chosen else (stated, *COMMON_END_TOKENS):
+        for token in (chosen,) if chosen else (named_tokens(self).get("eos_token"), *COMMON_END_TOKENS):
             if token in self.vocab:
                 return self.vocab[token]
         special = [token["content"] for token in self.definition.get("added_tokens", ())][:10]
@@ -157,6 +155,12 @@ class HubTokenizer:
         for token in self.definition.get("added_tokens", ()):
             lengths[self.vocab[token["content"]]] = 0 if token["special"] else len(token["content"].encode())
         return lengths
+
+
+def named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and the like."""
+    names = ((key, x.get("content") if isinstance(x, dict) else x) for key, x in tokenizer.settings.items())
+    return {key: text for key, text in names if key.endswith("_token") and isinstance(text, str)}
 
 
 @functools.lru_cache(maxsize=4)

@@ -57,9 +57,13 @@ class RunConsole:
     def evaluation(self, row: Mapping[str, Any]) -> None:
         bits = f", {row['eval_bits_per_byte']:.3f} bits per byte" if "eval_bits_per_byte" in row else ""
         each = [f"{key.partition('/')[2]} {value:.4f}" for key, value in row.items() if key.startswith("eval_loss/")]
-        log.info(
-            f"step {row['step']:,}: held-out loss {row['eval_loss']:.4f}{bits}" + f" ({', '.join(each)})" * bool(each)
-        )
+        if "eval_loss" in row:
+            log.info(
+                f"step {row['step']:,}: held-out loss {row['eval_loss']:.4f}{bits}"
+                + f" ({', '.join(each)})" * bool(each)
+            )
+        if scores := [f"{key.partition('/')[2]} {value:.4f}" for key, value in row.items() if key.startswith("tasks/")]:
+            log.info(f"step {row['step']:,}: {', '.join(scores)}, in {row['tasks_seconds']:.1f} s")
 
     def close(self) -> None:
         if self.bar:

@@ -31,7 +31,7 @@ def plan(capsys):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_names()) - {"quickstart"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_names()) - {"quickstart", "finetune"}))
 def test_each_recipe_has_its_published_size_and_fits_its_gpus(plan, name):
     devices, parameters, steps = RECIPES[name]
     answer = plan(f"--config={name}", f"--devices={devices}")

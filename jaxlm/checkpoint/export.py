@@ -1,0 +1,138 @@
+"""Writes a saved model as a Hugging Face folder, whole or not at all."""
+
+import contextlib
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from jaxlm.checkpoint.hub_weights import INDEX, SINGLE, Naming, some
+from jaxlm.checkpoint.run_folder import locked
+from jaxlm.checkpoint.saved import SavedModel, Weights
+from jaxlm.config.errors import ConfigError, DataError, RunError
+from jaxlm.config.hub import read_json
+from jaxlm.config.model import DROPOUT_KEYS
+from jaxlm.config.paths import sync
+from jaxlm.data.chat import ChatEncoder
+from jaxlm.data.tokenizer import named_tokens
+from jaxlm.data.tokenizer_files import tokenizer_files
+from jaxlm.importers.families import FAMILIES
+from jaxlm.importers.hugging_face import as_family, exact_family, read_config
+
+FORMAT = 1
+MARKER = "jaxlm.json"  # lists what an export wrote, and so may replace
+SHARD_BYTES = 2 * 10**9
+
+log = logging.getLogger("jaxlm")
+
+
+def export(saved: SavedModel, out: Path, dtype: str, shard_bytes: int = SHARD_BYTES) -> str:
+    """Returns the family's title."""
+    out, kind = out.expanduser().resolve(), exact_family(saved.model, saved.family)
+    check_replaceable(out)
+    texts, weights = text_files(saved, kind, dtype), saved.weights()
+    with appearing_whole(out) as folder:
+        texts |= write_weights(folder, Naming(saved.model, FAMILIES[kind]), weights, jnp.dtype(dtype), shard_bytes)
+        files = sorted({MARKER, *texts, *(file.name for file in folder.iterdir())})
+        for name, text in (texts | {MARKER: json.dumps({"format": FORMAT, "files": files})}).items():
+            (folder / name).write_text(text, "utf-8")
+        for file in folder.iterdir():
+            shutil.copymode(folder / MARKER, file)  # safetensors lets only the owner read
+            sync(file)
+    return FAMILIES[kind].title
+
+
+def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
+    settings = as_family(saved.model, kind)
+    back = read_config(settings, kind)[0]
+    if lost := [key for key in DROPOUT_KEYS if (getattr(back, key) or 0) != (getattr(saved.model, key) or 0)]:
+        log.warning(f"{FAMILIES[kind].title} cannot state model.{' or model.'.join(lost)}, which only training uses.")
+    # Left unstated, these would be the family's defaults: ids of some other tokenizer.
+    ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    texts = {}
+    if saved.data.tokenizer is None:
+        log.warning(f"{saved.name} has no tokenizer, so the export has none. To add one, give --tokenizer=NAME.")
+    else:
+        tokenizer = saved.tokenizer()
+        texts = tokenizer_files(tokenizer, saved.data.chat_template)
+        end_of_turn = ChatEncoder(tokenizer, saved.data.chat_template).end_of_turn()
+        ends = list(dict.fromkeys(saved.end_ids or (tokenizer.eod, *end_of_turn)))
+        start = tokenizer.special.get(named_tokens(tokenizer).get("bos_token", ""))
+        ids.update(bos_token_id=start, eos_token_id=ends if len(ends) > 1 else ends[0])
+    return texts | {
+        "config.json": json.dumps(settings | ids | {"dtype": dtype, "torch_dtype": dtype}, indent=2),
+        "generation_config.json": json.dumps({key: i for key, i in ids.items() if i is not None}, indent=2),
+    }
+
+
+def write_weights(folder: Path, naming: Naming, weights: Weights, dtype: np.dtype, limit: int) -> dict[str, str]:
+    """One shard is in memory at a time. Returns the index, if there is more than one."""
+    sizes = {tensor: math.prod(naming.shape(tensor)) * dtype.itemsize for tensor in naming.parts}
+    shards: list[list[str]] = []
+    for tensor, size in sizes.items():
+        if not shards or sum(sizes[each] for each in shards[-1]) + size > limit:
+            shards.append([])
+        shards[-1].append(tensor)
+    where: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
+        write_shard(folder / file, shard, naming, weights, dtype)
+        where |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
+    return {INDEX: json.dumps(index, indent=2)} if len(shards) > 1 else {}
+
+
+def write_shard(file: Path, shard: list[str], naming: Naming, weights: Weights, dtype: np.dtype) -> None:
+    tensors, waiting = {}, {}
+    for name, value in weights.read(part for tensor in shard for part in naming.parts[tensor]):
+        with np.errstate(over="ignore"):
+            waiting[name] = value.astype(dtype, copy=False)
+        if dtype == np.float16 and (np.isinf(waiting[name]) & np.isfinite(value)).any():
+            raise ConfigError(f"{name} has values too large for float16. Use --dtype=bfloat16 or float32.")
+        parts = naming.parts[tensor := naming.theirs(name)]
+        if all(part in waiting for part in parts):
+            tensors[tensor] = np.ascontiguousarray(naming.joined(tensor, [waiting.pop(part) for part in parts]))
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def check_replaceable(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise DataError(f"{out} is a file. Give --out a new folder.")
+    ours = read_json(out / MARKER).get("files", ()) if (out / MARKER).is_file() else ()
+    if foreign := sorted(file.name for file in out.glob("*") if file.name not in ours):
+        raise DataError(f"{out} holds {some(foreign)}, which jaxlm export did not write. Give --out a new folder.")
+
+
+@contextlib.contextmanager
+def appearing_whole(out: Path) -> Iterator[Path]:
+    """A folder to fill, which then takes the place of `out`."""
+    work = out.with_name(f".{out.name}.partial")
+    new, old = work / "new", work / "old"
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        with locked(work, f"Another export is writing {out}. Wait for it, or give another --out."):
+            try:
+                for left_behind in (new, old):
+                    shutil.rmtree(left_behind, ignore_errors=True)
+                new.mkdir()
+                yield new
+                check_replaceable(out)
+                if out.exists():
+                    out.rename(old)
+                new.rename(out)
+                sync(out.parent)
+            finally:
+                if old.exists() and not out.exists():
+                    old.rename(out)
+                shutil.rmtree(work, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        kind = DataError if isinstance(error, PermissionError | NotADirectoryError | FileExistsError) else RunError
+        raise kind(f"Cannot write {out}: {error}. Make room, or give another --out.") from None

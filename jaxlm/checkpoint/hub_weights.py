@@ -1,0 +1,142 @@
+"""Our parameters as the tensors of a Hugging Face model, and the reading of those from safetensors files."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxlm.config.errors import DataError
+from jaxlm.config.hub import find_file, read_json
+from jaxlm.config.schema import ModelConfig
+from jaxlm.importers.families import Family
+from jaxlm.model.transformer import specs_of
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Masks and frequencies that old versions of transformers saved. They follow from the config.
+BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
+
+
+class Naming:
+    """`parts` gives, for each of their tensors, the parameters of ours that it holds."""
+
+    def __init__(self, model: ModelConfig, family: Family) -> None:
+        self.family, self.specs = family, specs_of(model)
+        self.groups = model.heads if family.joined_by_head else 1
+        self.parts: dict[str, list[str]] = {}
+        for name in sorted(self.specs, key=self.rank):
+            self.parts.setdefault(self.theirs(name), []).append(name)
+
+    @staticmethod
+    def pieces(name: str) -> tuple[str | None, str, str]:
+        """The layer's number, the module and the parameter."""
+        (layer, module, leaf), *_ = re.findall(r"^(?:layers\.(\d+)\.)?(.+)\.(\w+)$", name)
+        return layer or None, module, leaf
+
+    def rank(self, name: str) -> tuple[int, int]:
+        layer, module, _ = self.pieces(name)
+        return int(layer or -1), list(self.family.names).index(module)
+
+    def theirs(self, name: str) -> str:
+        (layer, module, leaf), names = self.pieces(name), self.family.names
+        start = "" if module == "head" else self.family.prefix + (f"{names['layers']}.{layer}." if layer else "")
+        return f"{start}{names[module]}.{'weight' if leaf == 'gain' else leaf}"
+
+    def is_transposed(self, tensor: str) -> bool:
+        return self.family.transposed and self.parts[tensor][0].startswith("layers.")
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        shapes = [self.specs[name].shape for name in self.parts[tensor]]
+        shape = (*shapes[0][:-1], sum(each[-1] for each in shapes))
+        return shape[::-1] if self.is_transposed(tensor) else shape
+
+    def joined(self, tensor: str, values: Sequence[np.ndarray]) -> np.ndarray:
+        x = values[0]
+        if len(values) > 1:
+            x = np.concatenate([v.reshape(*x.shape[:-1], self.groups, -1) for v in values], -1).reshape(
+                *x.shape[:-1], -1
+            )
+        return x.T if self.is_transposed(tensor) else x
+
+    def split(self, tensor: str, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        x, names = x.T if self.is_transposed(tensor) else x, self.parts[tensor]
+        values = np.split(x.reshape(*x.shape[:-1], self.groups, -1), len(names), -1) if len(names) > 1 else [x]
+        return ((name, value.reshape(self.specs[name].shape)) for name, value in zip(names, values, strict=True))
+
+
+def weight_files(name: str) -> list[Path]:
+    if single := find_file(name, SINGLE, "model"):
+        return [single]
+    if index := find_file(name, INDEX, "model"):
+        listed = read_json(index).get("weight_map")
+        if not isinstance(listed, dict) or any(not isinstance(x, str) or Path(x).name != x for x in listed.values()):
+            raise DataError(f"{index} must have a weight_map from tensors to the names of files beside it.")
+        files = {shard: find_file(name, shard, "model") for shard in sorted(set(listed.values()))}
+        if missing := [shard for shard, file in files.items() if file is None]:
+            raise DataError(f"{name} lacks {some(missing)}, which {INDEX} lists. Copy or download it again.")
+        return [file for file in files.values() if file]
+    raise DataError(
+        f"{name} has no {SINGLE}. Pickled weights, such as pytorch_model.bin, are never loaded, since a pickle can run "
+        "code. If you trust them, convert them with transformers: "
+        "AutoModelForCausalLM.from_pretrained(NAME).save_pretrained(FOLDER), and give that folder."
+    )
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+class HubWeights:
+    """Making one checks every tensor's name, shape and type, from the files' headers."""
+
+    def __init__(self, name: str, model: ModelConfig, family: Family) -> None:
+        self.naming, self.places = Naming(model, family), dict[str, tuple[Path, str]]()
+        head, embedding = self.naming.theirs("head.weight"), self.naming.theirs("embedding.weight")
+        faults = []
+        for file in weight_files(name):
+            for stored, shape, dtype in header(file):
+                tensor = head if stored in (head, "lm_head.weight") else stored
+                tensor = family.prefix + stored if family.prefix + stored in self.naming.parts else tensor
+                if tensor in self.places:
+                    faults.append(f"{stored} is stored twice")
+                elif tensor in self.naming.parts and shape != self.naming.shape(tensor):
+                    faults.append(f"{stored} has the shape {shape}, not {self.naming.shape(tensor)}")
+                elif dtype not in FLOAT_TYPES:
+                    faults.append(f"{stored} is quantized to {dtype}")
+                self.places[tensor] = file, stored
+        if model.tie_embeddings and head in self.places:
+            self.places.setdefault(embedding, self.places[head])
+            if not np.array_equal(self.tensor(head), self.tensor(embedding), equal_nan=True):
+                faults.append(f"{head} differs from {embedding}, so tie_word_embeddings should be false")
+            del self.places[head]
+        if missing := [tensor for tensor in self.naming.parts if tensor not in self.places]:
+            faults.insert(0, f"missing are {some(missing)}")
+        if extra := [stored for tensor, (_, stored) in self.places.items() if tensor not in self.naming.parts]:
+            faults.insert(0, f"a {family.title} model of this config has no place for {some(extra)}")
+        if faults:
+            raise DataError(f"The weights of {name} do not match its config.json: {'; '.join(faults[:6])}.")
+
+    def tensor(self, tensor: str) -> np.ndarray:
+        file, stored = self.places[tensor]
+        with safe_open(file, "numpy") as opened:  # anew each time, so that the pages read so far are let go
+            return opened.get_tensor(stored)
+
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        wanted = set(names)
+        for tensor, parts in self.naming.parts.items():
+            if wanted.intersection(parts):
+                yield from (pair for pair in self.naming.split(tensor, self.tensor(tensor)) if pair[0] in wanted)
+
+
+def header(file: Path) -> list[tuple[str, tuple[int, ...], str]]:
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {key: opened.get_slice(key) for key in opened.keys() if not BUFFERS.search(key)}  # noqa: SIM118
+            return [(key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()]
+    except (SafetensorError, OSError) as error:
+        raise DataError(
+            f"{file} is not a whole safetensors file ({error}). Download it again; in a git clone, run `git lfs pull`."
+        ) from None

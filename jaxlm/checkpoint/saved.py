@@ -1,0 +1,93 @@
+"""A model that someone has saved: a run, one of its checkpoints, a Hugging Face folder or a hub name."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxlm.checkpoint.hub_weights import HubWeights
+from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
+from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.hub import WAYS_TO_NAME, find_file, is_local, read_json
+from jaxlm.config.load import checked
+from jaxlm.config.schema import DataConfig, ModelConfig
+from jaxlm.data.files import warn_once
+from jaxlm.data.tokenizer import Tokenizer, load_tokenizer
+from jaxlm.data.tokenizer_files import settings_for
+from jaxlm.importers.families import FAMILIES
+from jaxlm.importers.hugging_face import read_config
+
+LONGEST_ASSUMED = 2048  # the sequence length for a model that does not tell what it was trained at
+
+
+class Weights(Protocol):
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """In any order, and few at a time, so that the host never holds them all."""
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    name: str
+    model: ModelConfig
+    data: DataConfig  # its tokenizer, end token, chat template and sequence length
+    weights: Callable[[], Weights]  # may download
+    family: str | None = None
+    end_ids: tuple[int, ...] = ()  # those that its own files say end a generation
+
+    def tokenizer(self) -> Tokenizer:
+        if self.data.tokenizer is None:
+            raise ConfigError(
+                f"{self.name} has no tokenizer.json. Name the tokenizer that it was trained with: --tokenizer=NAME."
+            )
+        tokenizer = load_tokenizer(self.data.tokenizer, self.data.eod_token)
+        if tokenizer.eod >= self.model.vocab_size:
+            raise ConfigError(
+                f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, and {self.name} only "
+                f"{self.model.vocab_size:,}. Name the one that it was trained with: --tokenizer=NAME."
+            )
+        return tokenizer
+
+
+def open_model(name: str, tokenizer: str | None = None) -> SavedModel:
+    """Reads the settings, and no weights yet."""
+    path = Path(name).expanduser()
+    if (path / "checkpoint.json").exists():
+        saved = from_checkpoint(path)
+    elif (path / "checkpoints").is_dir() or (path / "run.json").exists():
+        from jaxlm.checkpoint.store import newest_checkpoint  # Orbax takes seconds to import
+
+        saved = from_checkpoint(newest_checkpoint(path))
+    else:
+        saved = from_hugging_face(name)
+    if tokenizer:
+        saved = replace(saved, data=DataConfig(tokenizer=tokenizer, seq_len=saved.data.seq_len))
+    return saved
+
+
+def from_checkpoint(folder: Path) -> SavedModel:
+    from jaxlm.checkpoint.store import StoredWeights, read_note
+
+    config, copy = checked(read_note(folder)["config"]), folder.resolve().parent.parent / TOKENIZER_FOLDER
+    own = config.data
+    data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
+    data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, seq_len=own.seq_len)
+    return SavedModel(str(folder), config.model, data, lambda: StoredWeights(folder))
+
+
+def from_hugging_face(name: str) -> SavedModel:
+    path = Path(name).expanduser()
+    if path.is_file():  # such as its config.json or its weights
+        name = str(path.absolute().parent)
+    if (file := find_file(name, "config.json", "model")) is None:
+        raise DataError(f"{name} has no config.json and no checkpoints. Give {WAYS_TO_NAME['model']}.")
+    settings = read_json(file)
+    model, account = read_config(settings, file if is_local(name) else name)
+    for warning in account.warnings:
+        warn_once(warning)
+    generation = find_file(name, "generation_config.json", "model")
+    ends: Any = (read_json(generation) if generation else settings).get("eos_token_id")
+    ends = tuple(i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int))
+    data, kind = replace(settings_for(name), seq_len=min(model.max_positions, LONGEST_ASSUMED)), settings["model_type"]
+    return SavedModel(name, model, data, lambda: HubWeights(name, model, FAMILIES[kind]), kind, ends)

@@ -1,0 +1,63 @@
+"""Measure a model: its loss on a file, or its scores on lm-eval's tasks.
+
+Example:
+  jaxlm eval --model=runs/quickstart --data=README.md
+  jaxlm eval --model=HuggingFaceTB/SmolLM2-135M --tasks=arc_easy,piqa --limit=200
+"""
+
+import argparse
+import json
+import math
+
+from jaxlm.cli.flags import add_model_flags, messages_beside_output, number
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.schema import EvalConfig
+
+ONLY_WITH = {"data": ("seq_len", "text_field"), "tasks": ("include_path", "limit", "fewshot")}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser, "of products and activations")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--data", metavar="FILE", help="a file, folder, glob or .idx prefix")
+    what.add_argument("--tasks", metavar="A,B", help="lm-eval tasks; they need the eval extra")
+    parser.add_argument("--seq_len", type=number(int, 1), metavar="N", help="default: the run's, or up to 2,048")
+    parser.add_argument("--text_field", metavar="NAME", help="the field of a record that holds its text")
+    parser.add_argument("--include_path", metavar="DIR", help="a folder of your own tasks")
+    parser.add_argument("--limit", type=number(int, 1), metavar="N", help="score only N examples of each task")
+    parser.add_argument("--fewshot", type=number(int, 0), metavar="N", help="solved examples before each question")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    for mode, flags in ONLY_WITH.items():
+        if not getattr(args, mode) and (flag := next((f for f in flags if getattr(args, f) is not None), None)):
+            raise ConfigError(f"--{flag} belongs to --{mode}. Leave it out.")
+    names = tuple(filter(None, map(str.strip, (args.tasks or "").split(","))))
+    if not (args.data or names):
+        raise ConfigError("--data or --tasks is empty. Name a file, or tasks such as arc_easy,piqa.")
+
+    from jaxlm.checkpoint.saved import open_model
+    from jaxlm.inference.saved import file_loss, load_engine
+    from jaxlm.inference.tasks import Tasks
+
+    with messages_beside_output():
+        saved = open_model(args.model, args.tokenizer)
+        if args.data:
+            scores = {"": file_loss(saved, args.data, args.seq_len, args.text_field, args.dtype)}
+        else:
+            tokenizer = saved.tokenizer()
+            tasks = Tasks(
+                EvalConfig(tasks=names, include_path=args.include_path, limit=args.limit, fewshot=args.fewshot)
+            )
+            from jaxlm.inference.harness import Model
+
+            scores = tasks.score(Model(load_engine(saved, args.dtype), tokenizer, saved.end_ids))
+    if args.json:
+        plain = {
+            task: {key: x if math.isfinite(x) else None for key, x in each.items()} for task, each in scores.items()
+        }
+        return print(json.dumps(plain.get("", plain)))
+    for task, each in scores.items():
+        figures = (f"{key} {x:,}" if isinstance(x, int) else f"{key} {x:.4f}" for key, x in each.items())
+        print(f"{task or args.data}: {', '.join(figures)}")

@@ -1,0 +1,29 @@
+"""Write a model as a folder that transformers loads.
+
+Example:
+  jaxlm export --model=runs/quickstart --out=exports/quickstart --dtype=bfloat16
+"""
+
+import argparse
+from pathlib import Path
+
+from jaxlm.cli.flags import add_model_flags, messages_beside_output
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser, "of the weights written")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an earlier export")
+
+
+def run(args: argparse.Namespace) -> None:
+    import jax
+
+    from jaxlm.checkpoint.export import export
+    from jaxlm.checkpoint.saved import open_model
+
+    if not jax.config.values["jax_platforms"]:
+        jax.config.update("jax_platforms", "cpu")  # a run may be using the GPUs
+    with messages_beside_output():
+        saved = open_model(args.model, args.tokenizer)
+        family = export(saved, args.out, args.dtype)
+    print(f"Wrote {saved.name} to {args.out}, as a {family} model in {args.dtype}.")

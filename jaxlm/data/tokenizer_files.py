@@ -1,0 +1,59 @@
+"""A tokenizer and its chat template as the files that transformers reads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config.hub import find_file, read_json
+from jaxlm.config.schema import DataConfig
+from jaxlm.data.chat import ChatEncoder
+from jaxlm.data.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer, named_tokens
+
+TEMPLATE_FILE = "chat_template.jinja"
+KEPT_SETTINGS = ("additional_special_tokens", "padding_side", "truncation_side")
+
+
+def byte_definition() -> dict[str, Any]:
+    """The byte tokenizer as a byte-level BPE with no merges. That format spells each byte as a visible character."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocab = {chr(byte if byte in visible else 256 + hidden.index(byte)): byte for byte in range(256)}
+    level = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=False)
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "added_tokens": [dict(id=ByteTokenizer.eod, content=ByteTokenizer.eod_text, special=True, **plain)],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def tokenizer_files(tokenizer: Tokenizer, template_file: str | None) -> dict[str, str]:
+    """The text of each, by its name."""
+    settings: dict[str, Any] = named_tokens(tokenizer)
+    settings["eos_token"] = next(text for text, i in tokenizer.special.items() if i == tokenizer.eod)
+    settings |= {key: tokenizer.settings[key] for key in KEPT_SETTINGS if key in tokenizer.settings}
+    # This class takes tokenizer.json as it is. A family's own would put its own rules in place of some.
+    settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+
+    chat = ChatEncoder(tokenizer, template_file)
+    differing = {key: text for key, text in chat.variables.items() if settings.get(key, "") != text}
+    template = "".join(f"{{% set {key} = {text!r} %}}\n" for key, text in differing.items()) + chat.source
+    definition = tokenizer.definition if isinstance(tokenizer, HubTokenizer) else byte_definition()
+    return {
+        "tokenizer.json": json.dumps(definition, ensure_ascii=False),
+        "tokenizer_config.json": json.dumps(settings, ensure_ascii=False, indent=2),
+        TEMPLATE_FILE: template,
+    }
+
+
+def settings_for(name: str) -> DataConfig:
+    """The settings that use the tokenizer in a model's folder or repository, if it has one."""
+    if (file := find_file(name, "tokenizer.json", "model")) is None:
+        return DataConfig()
+    if file.stat().st_size < 2**14 and read_json(file) == byte_definition():
+        template = find_file(name, TEMPLATE_FILE, "model")
+        return DataConfig(tokenizer="bytes", chat_template=str(template) if template else None)
+    return DataConfig(tokenizer=str(file.parent.absolute()) if Path(name).expanduser().exists() else name)

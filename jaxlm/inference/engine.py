@@ -1,0 +1,107 @@
+"""A model's weights, cast and placed for inference, and a forward pass whose attention the caller masks."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding
+from jaxtyping import Bool, Float, Int
+
+from jaxlm.config.resolve import tensor_sizes
+from jaxlm.config.schema import MeshConfig, ModelConfig, PrecisionConfig
+from jaxlm.model.params import Params, bind
+from jaxlm.model.transformer import Transformer, specs_of
+from jaxlm.ops.attention import Kernel, Queries
+from jaxlm.ops.blocked_attention import MASKED
+from jaxlm.parallel.collectives import shard_start
+from jaxlm.parallel.mesh import batch_sharding, make_mesh, replicated, target_platform
+from jaxlm.step.layout import Layout
+
+QUERY_CHUNK = 512
+KeysByHead = Float[Array, "batch kv_heads keys dim"]
+Visible = Callable[[Int[Array, " queries"]], Bool[Array, "batch queries keys"]]
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def least_tensor_split(model: ModelConfig, devices: Sequence[jax.Device], item_bytes: int) -> int:
+    """The fewest devices that can share the weights and keep half of their memory free."""
+    size = item_bytes * sum(math.prod(spec.shape) for spec in specs_of(model).values())
+    room = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf) / 2
+    usable = [tensor for tensor in tensor_sizes(model) if len(devices) % tensor == 0]
+    return next((tensor for tensor in usable if size / tensor <= room), usable[-1])
+
+
+class Engine:
+    def __init__(self, model: ModelConfig, dtype: str, devices: Sequence[jax.Device], tensor: int) -> None:
+        self.config, self.dtype = replace(model, scan_layers=False), jnp.dtype(dtype)
+        self.replicas = len(devices) // tensor
+        mesh = MeshConfig(data=self.replicas, tensor=tensor, zero=0)
+        self.mesh = make_mesh(mesh, devices)
+        self.platform = target_platform(self.mesh)
+        self.layout = Layout(specs_of(model), mesh, PrecisionConfig(compute=dtype), self.mesh)  # type: ignore[arg-type]
+        self.weights: Params = {}
+
+    def load(self, params: Iterable[tuple[str, Any]]) -> None:
+        """From the host, or from a run's shards, which are left as they are."""
+        for name, x in params:
+            x = self.layout.to_shards({name: x.astype(np.float32) if x.ndim == 1 else x})[name]
+            sharding = NamedSharding(self.mesh, self.layout.shard_specs[name])
+            self.weights[name] = jax.device_put(x, sharding).block_until_ready()
+
+    def on_each_device(
+        self, function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any
+    ) -> Callable[..., Any]:
+        """`function` takes the weights first."""
+
+        def mapped(*args: Any) -> Any:
+            specs = (self.layout.shard_specs, *in_specs)
+            with jax.default_matmul_precision("highest" if self.dtype == jnp.float32 else "default"):
+                return jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)(
+                    *args
+                )
+
+        return mapped
+
+    def by_rows(self, arrays: Any) -> Any:
+        """Every host gives the same whole arrays."""
+        sharding = batch_sharding(self.mesh)
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays)
+
+    def for_every_host(self, values: Any) -> Any:
+        return lax.with_sharding_constraint(values, replicated(self.mesh))
+
+    def forward(self, weights: Params, kernel: Kernel, tokens: Array, positions: Array) -> tuple[Array, Array]:
+        """The last hidden states, and the head. The layers call `kernel` in their order."""
+        model = bind(Transformer(self.config, kernel), weights)
+        return model(tokens, positions, None), model.head_weight
+
+    def logits(self, hidden: Float[Array, "tokens width"], head: Array) -> Float[Array, "tokens vocab_shard"]:
+        logits = jnp.einsum("td,vd->tv", hidden, head, preferred_element_type=jnp.float32)
+        is_real = shard_start("vocab", len(head)) + jnp.arange(len(head)) < self.config.vocab_size
+        return jnp.where(is_real, logits, -jnp.inf)
+
+
+def masked_attention(q: Queries, k: KeysByHead, v: KeysByHead, visible: Visible) -> Queries:
+    """The number of queries is a power of two. Only a chunk of them has scores at a time."""
+    batch, length, _, dim = q.shape
+    chunk = min(length, QUERY_CHUNK)
+
+    def attend(start: Array | int) -> Array:
+        part = lax.dynamic_slice_in_dim(q, start, chunk, axis=1).swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
+        scores = jnp.einsum("bhqd,bhkd->bhqk", part, k, preferred_element_type=jnp.float32) * dim**-0.5
+        scores = scores.reshape(batch, -1, chunk, k.shape[2])
+        scores = jnp.where(visible(start + jnp.arange(chunk))[:, None], scores, MASKED)
+        weights = jax.nn.softmax(scores).astype(v.dtype).reshape(*part.shape[:-1], -1)
+        return jnp.einsum("bhqk,bhkd->bhqd", weights, v).reshape(batch, -1, chunk, dim).swapaxes(1, 2)
+
+    if chunk == length:
+        return attend(0)
+    return lax.map(attend, jnp.arange(0, length, chunk)).swapaxes(0, 1).reshape(q.shape)

@@ -1,0 +1,141 @@
+"""Generates with a cache of keys and values. Prompts are padded on the left, so a batch grows at one place."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxlm.inference.engine import Engine, masked_attention, power_of_two
+from jaxlm.inference.prefix_tree import Tokens
+from jaxlm.model.params import Params
+from jaxlm.parallel.axes import DATA, TENSOR
+from jaxlm.parallel.mesh import BATCH_SPEC
+
+Cache = list[tuple[Array, Array]]  # for each layer, keys and values as [batch, kv_heads, places, dim]
+
+SPLIT_ON_BOTH = PartitionSpec(DATA, TENSOR)
+SHORTEST_PROMPT, CACHE_STEP = 16, 64
+MOST_ROWS, CACHE_BYTES = {"cpu": 16, "gpu": 64}, {"cpu": 2**30, "gpu": 2**33}  # for each replica
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+
+
+def sample(logits: Array, sampling: Sampling, key: Array) -> Array:
+    """Of one row. Top-p applies to what top-k leaves, as in transformers."""
+    if not sampling.temperature:
+        return logits.argmax()
+    logits = (logits - logits.max()) / max(sampling.temperature, 1e-30)
+    if sampling.top_k or sampling.top_p:
+        best = lax.top_k(logits, min(sampling.top_k or len(logits), len(logits)))[0]
+        chances = jax.nn.softmax(best)
+        kept = jnp.cumsum(chances) - chances < (sampling.top_p or np.inf)
+        logits = jnp.where(logits >= jnp.where(kept, best, jnp.inf).min(), logits, -jnp.inf)
+    return jax.random.categorical(key, logits)
+
+
+class Generator:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        specs = (SPLIT_ON_BOTH, BATCH_SPEC, BATCH_SPEC, PartitionSpec())
+        self.mapped = engine.on_each_device(self.local, specs, SPLIT_ON_BOTH)
+        self.step = jax.jit(self.next_tokens, static_argnums=0, donate_argnums=2)
+
+    def local(self, weights: Params, cache: Cache, tokens: Array, padding: Array, start: Array) -> tuple[Array, Cache]:
+        """Reads `tokens` into the cache from place `start`, and gives the logits after the last."""
+        places, updated = jnp.arange(cache[0][0].shape[2]), Cache()
+
+        def kernel(q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any) -> Array:
+            def visible(queries: Array) -> Array:
+                distance = start + queries[:, None] - places
+                return (distance >= 0) & (distance < (window or len(places))) & (places >= padding[:, None, None])
+
+            keys, values = (
+                lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), start, axis=2)
+                for old, new in zip(cache[len(updated)], (k, v), strict=True)
+            )
+            updated.append((keys, values))
+            return masked_attention(q, keys, values, visible)
+
+        positions = jnp.maximum(start + jnp.arange(tokens.shape[1]) - padding[:, None], 0)
+        hidden, head = self.engine.forward(weights, kernel, tokens, positions)
+        return self.engine.logits(hidden[:, -1], head), updated
+
+    def next_tokens(
+        self, sampling: Sampling, weights: Params, cache: Cache, tokens: Array, rows: dict[str, Array], start: Array
+    ) -> tuple[Array, Cache]:
+        logits, cache = self.mapped(weights, cache, tokens, rows["padding"], start)
+
+        def choose(logits: Array, seed: Array, number: Array, position: Array) -> Array:
+            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), position)
+            return sample(logits[: self.engine.config.vocab_size], sampling, key)
+
+        chosen = jax.vmap(choose)(logits, rows["seed"], rows["number"], start + tokens.shape[1] - rows["padding"])
+        return self.engine.for_every_host(chosen[:, None].astype(jnp.int32)), cache
+
+    def columns(self, prompts: dict[int, Tokens], count: int, sampling: Sampling, seed: int) -> Iterator[list[int]]:
+        """The next token of each prompt, `count` times. Each is read while the one after it is being computed."""
+        engine, model = self.engine, self.engine.config
+        size = power_of_two(-(-len(prompts) // engine.replicas)) * engine.replicas
+        length = power_of_two(max(SHORTEST_PROMPT, *map(len, prompts.values())))
+        padded, numbers, padding = (
+            np.zeros((size, length), np.int32),
+            np.zeros(size, np.int32),
+            np.zeros(size, np.int32),
+        )
+        for row, (number, prompt) in enumerate(prompts.items()):
+            padded[row, -len(prompt) :], numbers[row], padding[row] = prompt, number, length - len(prompt)
+        tokens, rows = engine.by_rows(
+            (padded, dict(padding=padding, number=numbers, seed=np.full(size, seed, np.uint32)))
+        )
+        shape = (size, model.kv_heads, -(-(length + count) // CACHE_STEP) * CACHE_STEP, model.head_dim)
+        zeros = functools.partial(jnp.zeros, shape, engine.dtype, device=NamedSharding(engine.mesh, SPLIT_ON_BOTH))
+        cache = [(zeros(), zeros()) for _ in range(model.layers)]
+        tokens, cache = self.step(sampling, engine.weights, cache, tokens, rows, np.int32(0))
+        for place in range(length, length + count):
+            ready = tokens
+            if place + 1 < length + count:
+                tokens, cache = self.step(sampling, engine.weights, cache, tokens, rows, np.int32(place))
+            yield np.asarray(ready)[: len(prompts), 0].tolist()
+
+    def generate(
+        self,
+        prompts: Sequence[Tokens],
+        limits: Sequence[int],
+        has_ended: Callable[[int, list[int]], bool],
+        sampling: Sampling = Sampling(),
+        seed: int = 0,
+    ) -> list[list[int]]:
+        """`has_ended` sees a prompt's number and its tokens so far, after each one.
+
+        A prompt's draws depend on the seed and its number, and not on its batch.
+        """
+        engine, model = self.engine, self.engine.config
+        results: list[list[int]] = [[] for _ in prompts]
+        waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+        while waiting:
+            places = power_of_two(len(prompts[waiting[0]])) + max(limits)
+            row_bytes = 2 * model.layers * model.kv_heads * model.head_dim * places * engine.dtype.itemsize
+            rows = power_of_two(max(CACHE_BYTES[engine.platform] // row_bytes, 1) + 1) // 2
+            size = min(rows, MOST_ROWS[engine.platform]) * engine.replicas
+            batch, waiting = {number: prompts[number] for number in waiting[:size]}, waiting[size:]
+            running = set(batch)
+            for column in self.columns(batch, max(limits[number] for number in batch), sampling, seed):
+                for number, token in zip(batch, column, strict=True):
+                    if number in running:
+                        results[number].append(token)
+                        if has_ended(number, results[number]) or len(results[number]) == limits[number]:
+                            running.remove(number)
+                if not running:
+                    break
+        return results

@@ -1,0 +1,49 @@
+"""A run's evaluation: the held-out loss and lm-eval's tasks, on the live weights."""
+
+import time
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.sources import reports_each_source
+from jaxlm.data.held_out import held_out_batches
+from jaxlm.data.sources import Sources
+from jaxlm.inference.engine import Engine
+from jaxlm.inference.held_out import held_out_loss
+from jaxlm.inference.tasks import Tasks
+from jaxlm.step.compile import jit_eval_step
+from jaxlm.step.state import Setup, TrainState
+
+
+class Evaluation:
+    def __init__(self, sources: Sources) -> None:
+        config = sources.config
+        self.held_out, self.by_name = held_out_batches(sources), reports_each_source(config)
+        self.tasks = Tasks(config.eval) if config.eval.tasks else None
+        self.tokenizer = sources.any_tokenizer()
+        if self.tasks and self.tokenizer is None:
+            raise ConfigError("eval.tasks are text, and need a tokenizer. Set data.tokenizer to that of the data.")
+
+    def __bool__(self) -> bool:
+        return bool(self.held_out or self.tasks)
+
+    def start(self, setup: Setup) -> None:
+        """Once the micro-batch is settled."""
+        self.eval_step, config = jit_eval_step(setup), setup.config
+        if self.tasks and self.tokenizer:
+            from jaxlm.inference.harness import Model
+
+            self.engine = Engine(
+                config.model, config.precision.compute, list(setup.mesh.devices.flat), config.mesh.tensor
+            )
+            self.model = Model(self.engine, self.tokenizer)
+
+    def __call__(self, state: TrainState) -> dict[str, float]:
+        began = time.perf_counter()
+        metrics = held_out_loss(self.eval_step, state, self.held_out, self.by_name) if self.held_out else {}
+        if self.tasks:
+            tasks_began = time.perf_counter()
+            self.engine.load(state.params.items())
+            scores = self.tasks.score(self.model)
+            self.engine.weights.clear()  # the next step needs the room
+            metrics |= {f"tasks/{task}/{key}": x for task, each in scores.items() for key, x in each.items()}
+            metrics["tasks_seconds"] = time.perf_counter() - tasks_began
+        return metrics | {"eval_seconds": time.perf_counter() - began}

@@ -1,0 +1,77 @@
+"""The log-likelihood of continuations. Only their tokens go through the head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxlm.inference.engine import Engine, masked_attention
+from jaxlm.inference.prefix_tree import Request, Row, packed_rows
+from jaxlm.model.params import Params
+from jaxlm.parallel.collectives import max_over, shard_start, sum_over
+from jaxlm.parallel.mesh import BATCH_SPEC
+
+# For each replica: the tokens in a pass, and the tokens whose logits exist at once.
+PASS_TOKENS, HEAD_CHUNK = {"cpu": 1024, "gpu": 8192}, {"cpu": 128, "gpu": 1024}
+
+
+class Scorer:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.chunk = engine, HEAD_CHUNK[engine.platform]
+        mapped = engine.on_each_device(self.local, (BATCH_SPEC, PartitionSpec()), BATCH_SPEC)
+        self.step = jax.jit(lambda *args: engine.for_every_host(mapped(*args)))
+
+    def local(self, weights: Params, batch: dict[str, Array], chunks: Array) -> Array:
+        """For each pick, its log-probability, and 1 if it is the likeliest token."""
+        positions, places = batch["positions"], jnp.arange(batch["tokens"].shape[1])
+
+        def kernel(q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any) -> Array:
+            def visible(queries: Array) -> Array:
+                ancestors = (places <= queries[:, None]) & (queries[:, None] < batch["ends"][:, None])
+                return ancestors & (positions[:, queries, None] - positions[:, None] < window) if window else ancestors
+
+            return masked_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible)
+
+        hidden, head = self.engine.forward(weights, kernel, batch["tokens"], positions)
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        picks, targets = (batch[name].reshape(-1, self.chunk) for name in ("picks", "targets"))
+
+        def one_chunk(i: Array, results: Array) -> Array:
+            logits = self.engine.logits(hidden[picks[i]], head)
+            is_target = shard_start("vocab", len(head)) + jnp.arange(len(head)) == targets[i][:, None]
+            picked, top = sum_over(jnp.where(is_target, logits, 0).sum(-1), "vocab"), max_over(logits.max(-1), "vocab")
+            total = sum_over(jnp.exp(logits - top[:, None]).sum(-1), "vocab")
+            return results.at[i].set(jnp.stack([picked - top - jnp.log(total), picked >= top], -1))
+
+        return lax.fori_loop(0, chunks, one_chunk, jnp.zeros((*picks.shape, 2))).reshape(-1, 2)
+
+    def dispatch(self, rows: Sequence[Row], per_replica: int) -> tuple[np.ndarray, Array]:
+        """The request of each pick, or -1, and the results to come."""
+        replicas, length = self.engine.replicas, rows[0].capacity
+        batch = {name: np.zeros((replicas * per_replica, length), np.int32) for name in ("tokens", "positions", "ends")}
+        picks, counts = np.zeros((replicas, per_replica * length, 3), np.int32) - (0, 0, 1), [0] * replicas
+        for i, row in enumerate(rows):
+            local, replica = divmod(i, replicas)
+            for name, array in batch.items():
+                array[replica * per_replica + local, : len(row.tokens)] = getattr(row, name)
+            picks[replica, counts[replica] :][: len(row.picks)] = np.add(row.picks, (local * length, 0, 0))
+            counts[replica] += len(row.picks)
+        batch |= {"picks": picks[..., 0].astype(np.int32), "targets": picks[..., 1].astype(np.int32)}
+        chunks = np.int32(-(-max(counts) // self.chunk))
+        return picks[..., 2].ravel(), self.step(self.engine.weights, self.engine.by_rows(batch), chunks)
+
+    def score(self, requests: Sequence[Request]) -> list[tuple[float, bool]]:
+        """For each, the continuation's log-likelihood, and whether greedy decoding would give it."""
+        passes = []
+        for rows in packed_rows(requests):
+            per_replica = max(PASS_TOKENS[self.engine.platform] // rows[0].capacity, 1)
+            size = per_replica * self.engine.replicas
+            passes += [self.dispatch(rows[i : i + size], per_replica) for i in range(0, len(rows), size)]
+        sums = np.zeros((len(requests), 2))
+        for numbers, results in passes:
+            np.add.at(sums, numbers[numbers >= 0], np.asarray(results)[numbers >= 0])
+        return [(float(total), bool(hits == len(r[1]))) for (total, hits), r in zip(sums, requests, strict=True)]

@@ -1,0 +1,86 @@
+"""Loads lm-eval's tasks, and scores a model on them."""
+
+import contextlib
+import importlib.util
+import io
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlm.config.errors import ConfigError, DataError, did_you_mean
+from jaxlm.config.schema import EvalConfig
+
+Scores = dict[str, dict[str, float]]  # by task, then by metric
+
+
+@contextlib.contextmanager
+def as_lm_eval_runs() -> Iterator[None]:
+    """With its own command's seeds, without its progress bars, and leaving the caller's random numbers alone."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(1234)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def task_manager(config: EvalConfig) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    folder = config.include_path and str(Path(config.include_path).expanduser())
+    if folder and not Path(folder).is_dir():
+        raise DataError(f"The folder of tasks {folder} does not exist. Give a folder of lm-eval's YAML files.")
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    if not set(config.tasks) <= set(manager.all_subtasks):  # listing lm-eval's own thousands takes seconds
+        manager = TaskManager(include_path=folder)
+    for name in config.tasks:
+        if name not in manager.all_tasks:
+            hint = did_you_mean(name, manager.all_tasks) or " `lm-eval ls tasks` lists them."
+            raise ConfigError(f"lm-eval has no task {name}{f', and neither has {folder}' if folder else ''}.{hint}")
+    return manager
+
+
+class Tasks:
+    """Making one reads the tasks and their data, so that a fault in either shows before any long work."""
+
+    def __init__(self, config: EvalConfig) -> None:
+        if importlib.util.find_spec("lm_eval") is None:
+            raise ConfigError('Tasks need the eval extra. In a checkout, run: pip install ".[eval]"')
+        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or even a local file is reported to a server
+        manager, self.limit = task_manager(config), config.limit
+        try:
+            with as_lm_eval_runs():
+                self.loaded = manager.load(list(dict.fromkeys(config.tasks)))
+        except Exception as error:  # a task is a program, and may fail in any way
+            raise DataError(
+                f"lm-eval cannot load {', '.join(config.tasks)}: {type(error).__name__}: {str(error)[:500]}\n"
+                "Check the task's file, and that its data can be reached or is in the cache."
+            ) from error
+        for name, task in self.loaded["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+                raise ConfigError(f"The task {name} runs generated code or needs images. Export the model for that.")
+            own = task.get_config("num_fewshot")
+            task.set_config("num_fewshot", (own or 0) if config.fewshot is None or own == 0 else config.fewshot)
+
+    def score(self, model: Any) -> Scores:
+        from lm_eval.evaluator import evaluate
+
+        for task in self.loaded["tasks"].values():
+            task.set_fewshot_seed(1234)  # the same examples in each evaluation
+        with as_lm_eval_runs():
+            outcome: Any = evaluate(model, self.loaded, limit=self.limit, bootstrap_iters=0, log_samples=False)
+        return {
+            task: {key.removesuffix(",none"): float(x) for key, x in metrics.items() if is_score(key, x)}
+            for task, metrics in outcome["results"].items()
+        }
+
+
+def is_score(key: str, value: Any) -> bool:
+    return "," in key and "_stderr," not in key and isinstance(value, int | float | np.number)

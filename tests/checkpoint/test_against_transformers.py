@@ -1,0 +1,147 @@
+"""Models that cross between jaxlm and transformers, in both directions."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import jaxlm
+from jaxlm.checkpoint.export import export
+from jaxlm.checkpoint.hub_weights import BUFFERS, weight_files
+from jaxlm.checkpoint.saved import open_model
+from jaxlm.data.chat import ChatEncoder
+from jaxlm.data.tokenizer import load_tokenizer
+from jaxlm.main import run_command
+from tests.families import OPTIONS, config_of, exported, logits_of, weights_of, write_tasks
+from tests.helpers import assert_close
+
+pytestmark = pytest.mark.oracle
+
+TOKENS = np.random.default_rng(0).integers(256, size=(2, 40))
+SIZES = dict(vocab_size=300, hidden_size=48, num_hidden_layers=3, num_attention_heads=6, initializer_range=0.2)
+GROUPED = dict(num_key_value_heads=2, intermediate_size=56)
+LLAMA3 = dict(rope_type="llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=3.0, rope_theta=300.0)
+THEIRS = {
+    "llama": dict(rope_parameters=LLAMA3 | dict(original_max_position_embeddings=32), **GROUPED),
+    "mistral": dict(sliding_window=9, head_dim=10, **GROUPED),
+    "qwen2": dict(use_sliding_window=True, sliding_window=6, max_window_layers=2, tie_word_embeddings=True, **GROUPED),
+    "qwen3": dict(head_dim=16, attention_bias=True, hidden_act="relu", **GROUPED),
+    "gpt_neox": dict(use_parallel_residual=False, intermediate_size=56, hidden_act="gelu_fast"),
+    "gpt2": dict(n_inner=56, tie_word_embeddings=False),
+}
+
+
+def theirs(name):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    assert not report["mismatched_keys"]
+    return model.eval().requires_grad_(False)
+
+
+def their_logits(model, tokens=TOKENS):
+    import torch
+
+    return model(torch.tensor(tokens)).logits.detach().numpy()
+
+
+def generated(capsys, *flags):
+    capsys.readouterr()
+    assert run_command(["generate", "--json", *flags]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def their_greedy(model, ids, count):
+    import torch
+
+    return model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=count)[0, len(ids) :].tolist()
+
+
+@pytest.mark.parametrize("kind", THEIRS)
+def test_their_random_model_gives_their_logits_and_is_exported_as_it_came(kind, tmp_path):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **SIZES, **THEIRS[kind])
+    )
+    for vector in (p for p in model.parameters() if p.ndim == 1):
+        vector.data += 0.2 * torch.randn_like(vector)
+    model.eval().save_pretrained(tmp_path / "in", max_shard_size="60KB")
+    assert_close(logits_of(tmp_path / "in", TOKENS), their_logits(model), 1e-4)
+    export(open_model(str(tmp_path / "in")), tmp_path / "out", "float32")
+    np.testing.assert_equal(dict(theirs(tmp_path / "out").state_dict()).keys(), dict(model.state_dict()).keys())
+    np.testing.assert_array_equal(their_logits(theirs(tmp_path / "out")), their_logits(model))
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_our_random_model_gives_our_logits_and_continuations_there(kind, tmp_path, capsys):
+    model = theirs(folder := exported(kind, tmp_path / "out"))
+    assert_close(logits_of(folder, TOKENS), their_logits(model), 1e-4)
+    ours = generated(capsys, f"--model={folder}", "--prompt=The miller paints", "--max_tokens=20")
+    assert ours["token_ids"] == their_greedy(model, list(b"The miller paints"), 20)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_resumed_run_exports_with_its_tokenizer_and_template(tied, corpus, tmp_path):
+    import transformers
+
+    for stop in (3, None):
+        changes = dict(model=dict(tie_embeddings=tied), data=dict(train=corpus, tokenizer="bytes"))
+        jaxlm.train(config_of("qwen3", train=dict(stop_at=stop), **changes), tmp_path / "run")
+    assert run_command(["export", f"--model={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]) == 0
+    assert_close(their_logits(theirs(tmp_path / "out")), logits_of(tmp_path / "run", TOKENS), 1e-4)
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), "naïve  clerk ,\n"
+    assert (tokenizer(text).input_ids, tokenizer.decode(list(text.encode()))) == (list(text.encode()), text)
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    ids = ChatEncoder(load_tokenizer("bytes"), None).encode(chat)[0].tolist()
+    assert tokenizer.apply_chat_template(chat, return_dict=False) == ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m", "openai-community/gpt2"])
+def test_real_weights_give_their_logits_continuations_and_tensors(name, tmp_path, capsys):
+    import transformers
+
+    try:
+        files = weight_files(name)
+    except jaxlm.DataError as error:
+        pytest.skip(str(error))
+    prompt, model = "In 1912 the ferry from Dover took 3 hours, and", theirs(name)
+    ours = generated(capsys, f"--model={name}", f"--prompt={prompt}", "--max_tokens=24")
+    assert run_command(["export", f"--model={name}", f"--out={tmp_path}"]) == 0
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)(prompt).input_ids
+    assert ours["token_ids"] == their_greedy(model, ids, 24)
+    assert_close(logits_of(name, [ids]), their_logits(model, [ids]), 1e-4)
+    written = {key.removeprefix("transformer."): x for key, x in load_file(tmp_path / "model.safetensors").items()}
+    given = {key: x for key, x in load_file(files[0]).items() if not BUFFERS.search(key)}
+    assert written.keys() == given.keys()
+    assert all(np.array_equal(written[key], x.astype(np.float32)) for key, x in given.items())
+    assert weights_of(tmp_path).keys() == weights_of(name).keys()
+
+
+def test_each_kind_of_request_gets_the_answers_of_lm_evals_own_back_end(tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    from jaxlm.config.schema import EvalConfig
+    from jaxlm.inference.harness import Model
+    from jaxlm.inference.saved import load_engine
+    from jaxlm.inference.tasks import Tasks
+
+    saved = open_model(folder := exported("mistral", tmp_path / "model"))
+    names, outcomes = ("choose", "cloze", "roll", "write"), []
+    tasks = Tasks(EvalConfig(tasks=names, include_path=write_tasks(tmp_path), fewshot=5))  # past the context of 64
+    tasks.loaded["tasks"]["roll"].set_config("num_fewshot", 0)
+    for model in (Model(load_engine(saved, "float32"), saved.tokenizer()), HFLM(folder, dtype="float32", device="cpu")):
+        scores = tasks.score(model)
+        outcomes.append((scores, {n: [r.resps[0] for r in t.instances] for n, t in tasks.loaded["tasks"].items()}))
+    (scores, answers), (their_scores, their_answers) = outcomes
+    assert answers.pop("write") == their_answers.pop("write")
+    assert_close(answers, their_answers, 1e-5)
+    assert_close(scores, their_scores, 1e-4)

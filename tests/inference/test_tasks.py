@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.data.tokenizer import ByteTokenizer
+from jaxlm.main import run_command
+from tests.families import write_tasks
+from tests.helpers import rows, stored_arrays, tiny
+
+pytest.importorskip("lm_eval", reason="tasks need the eval extra")
+
+
+def test_tasks_in_a_run_change_nothing_are_tokenized_once_and_equal_the_commands(tmp_path, capsys, monkeypatch):
+    folder, names, seen = write_tasks(tmp_path), "choose,cloze,roll,write", []
+    encode = ByteTokenizer.encode
+    monkeypatch.setattr(ByteTokenizer, "encode", lambda self, texts: seen.extend(texts) or encode(self, texts))
+    common = dict(data=dict(tokenizer="bytes"), mesh=dict(tensor=2), model=dict(residual_dropout=0.1))
+    jaxlm.train(tiny(eval=dict(every=3, tasks=names, include_path=folder), **common), tmp_path / "scored")
+    assert len(seen) == len(set(seen)) > 40
+    jaxlm.train(tiny(eval=dict(every=0), **common), tmp_path / "plain")
+    np.testing.assert_equal(stored_arrays(tmp_path / "scored", 6), stored_arrays(tmp_path / "plain", 6))
+
+    early, late = rows(tmp_path / "scored", "tasks_seconds")
+    assert early["tasks/roll/bits_per_byte"] != late["tasks/roll/bits_per_byte"]
+    capsys.readouterr()
+    assert (
+        run_command(["eval", f"--model={tmp_path}/plain", f"--tasks={names}", f"--include_path={folder}", "--json"])
+        == 0
+    )
+    scores = {
+        f"tasks/{t}/{key}": x for t, each in json.loads(capsys.readouterr().out).items() for key, x in each.items()
+    }
+    assert scores == pytest.approx({key: x for key, x in late.items() if key.startswith("tasks/")}, rel=1e-4)
+    assert len(scores) == 6
+
+
+def test_a_misspelt_task_fails_before_training(tmp_path):
+    config = tiny(data=dict(tokenizer="bytes"), eval=dict(tasks="hellaswog"))
+    with pytest.raises(jaxlm.ConfigError, match=r"no task hellaswog\. Did you mean hellaswag"):
+        jaxlm.train(config, tmp_path / "run")
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
