@@ -65,7 +65,8 @@ class ByteTokenizer:
         return [ids.astype(np.int32) + (ids == 255) for ids in marked]
 
     def decode(self, ids: np.ndarray, special: bool = False) -> str:
-        data = np.minimum(ids[ids <= self.eod].astype(np.int32), 255).astype(np.uint8).tobytes()
+        known = ids[ids <= self.eod].astype(np.int32)
+        data = (known - (known >= 255)).astype(np.uint8).tobytes()  # a model may give 255, and 254 is as invalid
         return data.replace(b"\xff", self.eod_text.encode() * special).decode(errors="replace")
 
     def count_bytes(self, ids: np.ndarray) -> int:

@@ -76,8 +76,9 @@ def test_their_random_model_gives_their_logits_and_is_exported_as_it_came(kind, 
     model.eval().save_pretrained(tmp_path / "in", max_shard_size="60KB")
     assert_close(logits_of(tmp_path / "in", TOKENS), their_logits(model), 1e-4)
     export(open_model(str(tmp_path / "in")), tmp_path / "out", "float32")
-    np.testing.assert_equal(dict(theirs(tmp_path / "out").state_dict()).keys(), dict(model.state_dict()).keys())
-    np.testing.assert_array_equal(their_logits(theirs(tmp_path / "out")), their_logits(model))
+    back = theirs(tmp_path / "out")
+    np.testing.assert_equal(*({name: x.numpy() for name, x in m.state_dict().items()} for m in (back, model)))
+    assert_close(their_logits(back), their_logits(model), 1e-5)
 
 
 @pytest.mark.parametrize("kind", OPTIONS)

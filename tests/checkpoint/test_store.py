@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.checkpoint import store as store_module
-from jaxlm.checkpoint.store import CheckpointStore
+from jaxlm.checkpoint.store import CheckpointStore, read_note
 from jaxlm.config.errors import RunError
 from jaxlm.config.schema import CheckpointConfig
 
@@ -61,7 +61,7 @@ def test_a_newer_format_or_lost_arrays_are_refused_by_name(tmp_path):
     store = saved(tmp_path, [1])
     (store.folder / "1/checkpoint.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(jaxlm.DataError, match=r"format 99.*Upgrade"):
-        store.note(1)
+        read_note(store.folder / '1')
     shutil.rmtree(store.folder / "1/state")
     with pytest.raises(jaxlm.DataError, match="checkpoints/1 cannot be read"):
         store.restore(1, state(0))

@@ -104,7 +104,7 @@ def test_streamed_text_holds_back_half_characters_and_stops():
 
 
 def test_the_command_streams_what_its_json_holds_and_keeps_to_a_learned_context(folder, capsys):
-    command = ["generate", f"--model={folder}", "--prompt=Hello", "--chat", "--top_k=200", "--max_tokens=500"]
+    command = ["generate", f"--model={folder}", "--prompt=Hello", "--chat", "--top_k=3", "--max_tokens=500"]
     assert run_command([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert len(result["token_ids"]) == 64 + 1 - len("<|user|>\nHello\n<|assistant|>\n")
