@@ -29,7 +29,10 @@ SLICES = {
     "piqa_500": CHOICE
     | dict(doc_to_text="Question: {{goal}}\nAnswer:", doc_to_choice="{{[sol1, sol2]}}", doc_to_target="label"),
     "lambada_openai_500": dict(
-        output_type="loglikelihood", doc_to_text="context", doc_to_target=" {{continuation}}", metric_list=[dict(metric="acc")]
+        output_type="loglikelihood",
+        doc_to_text="context",
+        doc_to_target=" {{continuation}}",
+        metric_list=[dict(metric="acc")],
     ),
 }
 BATCH_SIZES, TRIAL_LIMIT = (4, 8, 16, 32), 12
@@ -57,7 +60,9 @@ def our_side() -> tuple[Callable[..., Any], Callable[..., Any]]:
         return model
 
     def generate(prompts: list[str]) -> list[list[int]]:
-        return model.generator.generate(list(map(model.tok_encode, prompts)), [NEW_TOKENS] * len(prompts), lambda *_: False)
+        return model.generator.generate(
+            list(map(model.tok_encode, prompts)), [NEW_TOKENS] * len(prompts), lambda *_: False
+        )
 
     return fresh, generate
 
@@ -117,7 +122,9 @@ def tasks(ours: Callable[..., Any], theirs: Callable[..., Any], limit: int | Non
         seconds = [seconds[0] + a_time, seconds[1] + b_time]
         apart = 100 * max(abs(a[name][key] - b[name][key]) for key in b[name])
         print(f"{name}: {a[name]}, {apart:.1f} points from theirs (target 0.4); {a_time:.0f} s and {b_time:.0f} s")
-    print(f"lm-eval: {seconds[1] / seconds[0]:.2f} x their speed at batch {best} (target 1.2); compile {cold - warm:.0f} s")
+    print(
+        f"lm-eval: {seconds[1] / seconds[0]:.2f} x their speed at batch {best} (target 1.2); compile {cold - warm:.0f} s"
+    )
 
 
 def generation(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
@@ -160,7 +167,9 @@ def peak_growth(work: str, folder: str) -> None:
 
 def memory(folder: str) -> None:
     command, env = [sys.executable, __file__, "--peak"], os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
-    _, load, export = (float(subprocess.check_output([*command, w, folder], env=env)) for w in ("make", "load", "export"))
+    _, load, export = (
+        float(subprocess.check_output([*command, w, folder], env=env)) for w in ("make", "load", "export")
+    )
     sizes = [file.stat().st_size / 2**30 for file in Path(folder).glob("make/*.safetensors")]
     print(
         f"hubble_1b, {sum(sizes):.2f} GiB in shards of up to {max(sizes):.2f}: a load takes {load - sum(sizes):.2f} GiB "

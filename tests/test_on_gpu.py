@@ -5,6 +5,10 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.inference.engine import Engine
+from jaxlm.inference.generation import Generator
+from jaxlm.inference.scoring import Scorer
+from tests.families import random_model
 from tests.helpers import assert_close, random_batch, stored_arrays, tiny
 
 pytestmark = pytest.mark.gpu
@@ -14,14 +18,15 @@ def small(**changes):
     return tiny(model=dict(width=256, mlp_width=512), data=dict(seq_len=256), **changes)
 
 
+def first_moments(config, devices, batch):
+    step = jax.jit(jaxlm.make_train_step(config, devices))
+    return step(jaxlm.init_state(config, devices), batch)[0].opt_state["direction"].mu
+
+
 @pytest.mark.parametrize(("compute", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
 def test_the_gpus_gradients_match_a_cpus(compute, tolerance):
-    def first_moments(config, devices):
-        step = jax.jit(jaxlm.make_train_step(config, devices))
-        return step(jaxlm.init_state(config, devices), random_batch(config))[0].opt_state["direction"].mu
-
-    on_gpu = first_moments(small(precision=dict(compute=compute)), jax.devices())
-    assert_close(on_gpu, first_moments(small(), jax.devices("cpu")[:1]), tolerance)
+    on_gpu = first_moments(small(precision=dict(compute=compute)), jax.devices(), random_batch(small()))
+    assert_close(on_gpu, first_moments(small(), jax.devices("cpu")[:1], random_batch(small())), tolerance)
 
 
 def test_a_deterministic_run_resumes_bit_for_bit(tmp_path):
@@ -29,3 +34,25 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path):
         config = small(precision=dict(compute="bfloat16"), compiler=dict(deterministic=True), train=dict(stop_at=stop))
         jaxlm.train(config, tmp_path / folder)
     np.testing.assert_equal(stored_arrays(tmp_path / "broken", 6), stored_arrays(tmp_path / "whole", 6))
+
+
+@pytest.mark.parametrize("documents", [5, 60])
+def test_isolated_documents_match_a_cpus_below_and_past_cudnns_limit(documents):
+    config = small(precision=dict(compute="bfloat16"))
+    batch = random_batch(config) | {
+        "segment_ids": np.sort(np.random.default_rng(0).integers(documents, size=(16, 256)))
+    }
+    assert_close(
+        first_moments(config, jax.devices(), batch), first_moments(small(), jax.devices("cpu")[:1], batch), 3e-2
+    )
+
+
+def test_scores_and_continuations_match_a_cpus():
+    def results(devices):
+        saved = random_model("mistral")
+        engine = Engine(saved.model, "float32", devices[:1], tensor=1)
+        engine.load(saved.weights().items())
+        continuations = Generator(engine).generate([[1, 2, 3], [4] * 20], [12, 12], lambda *_: False)
+        return Scorer(engine).score([([1, 2, 3], ids) for ids in continuations]), continuations
+
+    assert_close(results(jax.devices()), results(jax.devices("cpu")), 1e-5)

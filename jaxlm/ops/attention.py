@@ -57,6 +57,9 @@ def cudnn_attention(
 ) -> Queries:
     assert dropout is None, "choose_kernel rules this out"
     length = q.shape[1]
+    if length % 2:  # cuDNN trains only at even lengths; no real token can see one added at the end
+        longer = jax.tree.map(lambda x: jnp.concatenate([x, x[:, -1:]], axis=1), (q, k, v, segments))
+        return cudnn_attention(*longer, window, documents=documents)[:, :length]
     window = window if window and window < length else None
     reach = (window - 1, 0) if window else None
     fused = functools.partial(
@@ -67,10 +70,8 @@ def cudnn_attention(
     if packed.is_supported():
         return packed.packed_attention(q, k, v, segments, documents, window)
     # Before Hopper, documents need a dense mask.
-    if length % 2:  # cuDNN takes a mask only at even lengths; no real token can see one added at the end
-        q, k, v, segments = (jnp.concatenate([x, x[:, -1:]], axis=1) for x in (q, k, v, segments))
-    visible = same_segment(segments) & ~jnp.tri(q.shape[1], k=-(window or q.shape[1]), dtype=bool)
-    return fused(q, k, v, mask=visible, local_window_size=None)[:, :length]
+    visible = same_segment(segments) & ~jnp.tri(length, k=-(window or length), dtype=bool)
+    return fused(q, k, v, mask=visible, local_window_size=None)
 
 
 KERNELS: dict[str, Kernel] = {"cudnn": cudnn_attention, "blocked": blocked_attention, "reference": reference_attention}

@@ -61,7 +61,7 @@ def test_a_newer_format_or_lost_arrays_are_refused_by_name(tmp_path):
     store = saved(tmp_path, [1])
     (store.folder / "1/checkpoint.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(jaxlm.DataError, match=r"format 99.*Upgrade"):
-        read_note(store.folder / '1')
+        read_note(store.folder / "1")
     shutil.rmtree(store.folder / "1/state")
     with pytest.raises(jaxlm.DataError, match="checkpoints/1 cannot be read"):
         store.restore(1, state(0))
