@@ -122,9 +122,7 @@ def tasks(ours: Callable[..., Any], theirs: Callable[..., Any], limit: int | Non
         seconds = [seconds[0] + a_time, seconds[1] + b_time]
         apart = 100 * max(abs(a[name][key] - b[name][key]) for key in b[name])
         print(f"{name}: {a[name]}, {apart:.1f} points from theirs (target 0.4); {a_time:.0f} s and {b_time:.0f} s")
-    print(
-        f"lm-eval: {seconds[1] / seconds[0]:.2f} x their speed at batch {best} (target 1.2); compile {cold - warm:.0f} s"
-    )
+    print(f"lm-eval: {seconds[1] / seconds[0]:.2f} x their batch {best} (target 1.2); compile {cold - warm:.0f} s")
 
 
 def generation(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
@@ -133,8 +131,8 @@ def generation(ours: Callable[..., Any], theirs: Callable[..., Any]) -> None:
         a, b = (statistics.median(turn[side][1] for turn in turns[1:]) for side in (0, 1))
         count, (first, their_first) = NEW_TOKENS * len(prompts), turns[0]
         print(
-            f"generation, batch {len(prompts)}: {count / a:.1f} and {count / b:.1f} tokens/s, {b / a:.2f} x (target 1.2); "
-            f"compile {first[1] - a:.0f} s; the same tokens: {first[0] == their_first[0]}"
+            f"generation, batch {len(prompts)}: {count / a:.1f} and {count / b:.1f} tokens/s, {b / a:.2f} x "
+            f"(target 1.2); compile {first[1] - a:.0f} s; the same tokens: {first[0] == their_first[0]}"
         )
 
 
@@ -172,8 +170,8 @@ def memory(folder: str) -> None:
     )
     sizes = [file.stat().st_size / 2**30 for file in Path(folder).glob("make/*.safetensors")]
     print(
-        f"hubble_1b, {sum(sizes):.2f} GiB in shards of up to {max(sizes):.2f}: a load takes {load - sum(sizes):.2f} GiB "
-        f"beyond the weights, and an export {export:.2f} in all (target: about a shard)"
+        f"hubble_1b, {sum(sizes):.2f} GiB in shards of up to {max(sizes):.2f}: a load takes {load - sum(sizes):.2f} "
+        f"GiB beyond the weights, and an export {export:.2f} in all (target: about a shard)"
     )
 
 

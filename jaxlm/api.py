@@ -11,11 +11,13 @@ from ml_collections import ConfigDict
 
 from jaxlm.checkpoint.init_from import load_params, with_source
 from jaxlm.checkpoint.saved import open_model
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, Interrupted
 from jaxlm.config.load import checked
 from jaxlm.data.batches import HostBatch, TrainingBatches
 from jaxlm.data.sources import Sources, completed
+from jaxlm.monitor.signals import stop_requests
 from jaxlm.optim.schedule import Schedule, rate_schedule
+from jaxlm.parallel.peers import Peers
 from jaxlm.parallel.process import all_devices
 from jaxlm.step import steps
 from jaxlm.step.state import Setup, TrainState
@@ -63,4 +65,8 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]
     """Runs or resumes the whole loop, and returns the latest metrics."""
     from jaxlm import loop  # Orbax takes seconds to import
 
-    return loop.train(checked(config), Path(workdir).expanduser())
+    with stop_requests() as requests:
+        outcome = loop.train(checked(config), Path(workdir).expanduser(), Peers(), requests)
+    if outcome.is_interrupted:
+        raise Interrupted
+    return outcome.metrics

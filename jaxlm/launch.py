@@ -1,19 +1,27 @@
-"""Everything before the first step: the checks, the choice of micro-batch, the run folder and the compile."""
+"""Everything before the first step: the checks, the checkpoint to go on from, the run folder and the compile."""
 
 import dataclasses
 import logging
+import uuid
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.init_from import load_params, with_own_checkpoint, with_source
-from jaxlm.checkpoint.resume import check_resumable, run_note
-from jaxlm.checkpoint.run_folder import unwritable, write_record, write_tokenizer
+from jaxlm.checkpoint.integrity import Note
+from jaxlm.checkpoint.mirror import Mirror
+from jaxlm.checkpoint.recovery import Recovery
+from jaxlm.checkpoint.resume import Changes, flattened
+from jaxlm.checkpoint.retention import saves_regularly
+from jaxlm.checkpoint.run_folder import config_json, unwritable, write_record, write_tokenizer
 from jaxlm.checkpoint.saved import open_model
-from jaxlm.checkpoint.store import CheckpointStore, read_note
+from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.devices import on_devices, passes
-from jaxlm.config.errors import DataError
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.safeguards import TRAINING_METRICS, watched_metrics
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.batches import TrainingBatches
@@ -21,9 +29,12 @@ from jaxlm.data.builtin import copy_builtin
 from jaxlm.data.sources import Sources, completed
 from jaxlm.data.usage import describe
 from jaxlm.inference.in_run import Evaluation
+from jaxlm.parallel.hosts import check_tensor_is_local, require_same
+from jaxlm.parallel.mesh import HostRows, replicated
+from jaxlm.parallel.peers import Peers
 from jaxlm.parallel.process import all_devices, use_compile_cache
-from jaxlm.plan.fit import compile_to_fit, fits, micro_batches, require_fit, with_micro_batch
-from jaxlm.plan.hardware import Hardware, hardware_of
+from jaxlm.plan.fit import compile_to_fit, may_fit, micro_batches, require_fit, with_micro_batch
+from jaxlm.plan.hardware import hardware_of
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
 from jaxlm.step.state import Setup, TrainState
@@ -31,75 +42,119 @@ from jaxlm.step.state import Setup, TrainState
 log = logging.getLogger("jaxlm")
 
 
-def as_before(config: Config, stored: dict[str, Any], hardware: Hardware) -> Config:
-    """On the same mesh an unset micro-batch stays what it was, since another would round differently."""
-    if config.train.micro_batch or stored["mesh"] != dataclasses.asdict(config.mesh):
-        return config
-    same = (option for option in micro_batches(config) if option.train.micro_batch == stored["train"]["micro_batch"])
-    return next((option for option in same if fits(option, hardware)), config)
-
-
 class Run:
-    """A run that is ready to begin. Making one checks the input, and compiles and writes nothing."""
+    """A run that is ready to begin. Making one checks the input and compiles nothing. Its folder must be held."""
 
-    def __init__(self, config: Config, workdir: Path) -> None:
+    def __init__(self, config: Config, workdir: Path, peers: Peers) -> None:
         use_compile_cache()
-        self.workdir, self.devices = workdir, all_devices()
-        self.hardware, self.chooses_micro_batch = hardware_of(self.devices), config.train.micro_batch is None
-        self.store = CheckpointStore(workdir, config.checkpoint)
-        self.saved = max(self.store.steps(), default=None)
-        stored = None if self.saved is None else read_note(self.store.folder / str(self.saved))
+        self.workdir, self.peers, self.devices = workdir, peers, all_devices()
+        self.check_hosts(config)
+        hardware = hardware_of(self.devices)
+        self.hardware = dataclasses.replace(hardware, usable_bytes=min(peers.gather(hardware.usable_bytes)))
+        self.store = CheckpointStore(workdir, config.checkpoint, peers)
+        self.mirror = Mirror(url, self.store) if (url := config.checkpoint.mirror) and peers.is_first else None
+        self.recovery = Recovery(self.store, self.mirror)
+        self.stored = stored = self.recovery.starting_point(config.resume.step)
 
         config = (
-            with_own_checkpoint(config, self.store.folder / str(self.saved), stored["config"])
+            with_own_checkpoint(config, self.store.path(self.start), stored["config"])
             if stored
             else with_source(config)
         )
-        config = completed(on_devices(config, len(self.devices)), workdir)
-        config = with_micro_batch(
-            as_before(config, stored["config"], self.hardware) if stored else config, self.hardware
-        )
+        if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
+            peers.first(lambda: copy_builtin(workdir))
+        self.chooses_micro_batch = config.train.micro_batch is None
+        config = self.asked = self.sized(completed(on_devices(config, len(self.devices)), workdir))
+        self.changes = Changes(stored, config, workdir) if stored else None
+        if self.changes:
+            self.changes.check()
+            config = self.changes.config_to_follow()
         self.setup = Setup(config, self.devices)
         require_fit(config, self.hardware)
+
         sources = Sources(config, workdir)
         self.batches, self.evaluation = TrainingBatches(sources), Evaluation(sources)
-        self.first_weights = (
-            open_model(config.train.init_from).weights() if config.train.init_from and not stored else None
+        self.check_watched()
+        identities = self.batches.identities | self.evaluation.identities()
+        require_same(peers, {f"the data of {name}": identity for name, identity in identities.items()})
+        self.history = (
+            self.changes.continued_history(self.batches)
+            if self.changes
+            else History(peers.first(lambda: uuid.uuid4().hex))
         )
-        self.start = self.saved or 0
-        self.first_batch = self.batches.batch(self.start)
-        if stored:
-            check_resumable(workdir, stored, self.note(self.start))
+        self.host_rows = HostRows(self.setup.mesh, config.train.global_batch)
+        self.first_batch = self.batches.batch(self.start, self.host_rows.rows)
+        self.first_weights = open_model(source).weights() if (source := config.train.init_from) and not stored else None
         self.stop = min(config.train.steps, config.train.stop_at or config.train.steps)
 
     @property
     def config(self) -> Config:
         return self.setup.config
 
-    def note(self, step: int) -> dict[str, Any]:
-        return run_note(self.config, self.batches.history(step))
+    @property
+    def start(self) -> int:
+        return self.stored["step"] if self.stored else 0
 
-    def begin(self) -> jax.stages.Compiled:
-        """Opens the run folder, says what is to come, and returns the train step."""
-        if max(self.store.steps(), default=None) != self.saved:
-            raise DataError(
-                f"Another run has just saved in {self.workdir}. Run the same command again to resume from that."
+    def check_hosts(self, config: Config) -> None:
+        if jax.process_count() != self.peers.count:
+            raise ConfigError("JAX was started on many hosts by hand. Launch jaxlm train on each, which does that.")
+        versions = {"the number of devices": jax.local_device_count(), "the version of JAX": jax.__version__}
+        require_same(self.peers, flattened(config_json(config)) | versions)
+        check_tensor_is_local(config.mesh.tensor, self.devices)
+
+    def check_watched(self) -> None:
+        names = [name for name in watched_metrics(self.config) if name not in TRAINING_METRICS]
+        if missing := next((name for name in names if not self.evaluation.gives(name)), None):
+            raise ConfigError(
+                f"stop.when, stop.patience or checkpoint.keep_best needs {missing}, which no evaluation of this run "
+                "gives. Check the name, and set eval.every, with data.eval, data.split or eval.tasks."
             )
+
+    def sized(self, config: Config) -> Config:
+        """On the same mesh an unset micro-batch stays what it was, since another would round differently."""
+        before = self.stored["config"] if self.stored else {}
+        if self.chooses_micro_batch and before.get("mesh") == dataclasses.asdict(config.mesh):
+            same = (each for each in micro_batches(config) if each.train.micro_batch == before["train"]["micro_batch"])
+            config = next((each for each in same if may_fit(each, self.hardware)), config)
+        return with_micro_batch(config, self.hardware)
+
+    def note(self, step: int) -> Note:
+        return {
+            "config": config_json(self.config),
+            "asked": config_json(self.asked),  # a resume may have kept another schedule
+            "data": self.batches.identities,
+            "used": self.batches.used(step),
+            "history": dataclasses.asdict(self.history),
+        }
+
+    def write_record(self) -> None:
+        write_record(self.workdir, self.config, self.batches.identities, dataclasses.asdict(self.history))
+
+    def open_folder(self) -> None:
         try:
-            write_record(self.workdir, self.config, self.batches.identities)
+            self.store.discard_partial()
+            self.recovery.clear_after(self.start)
+            self.write_record()
             write_tokenizer(self.workdir, self.evaluation.tokenizer, self.config.data.chat_template)
             if uses_builtin(self.config):
                 copy_builtin(self.workdir)
-            self.store.discard_partial()
         except OSError as error:
             raise unwritable(self.workdir, error) from None
+        if self.mirror and not self.stored:  # a wrong bucket or key shows now, and not at the first save
+            self.mirror.upload_run_files()
+
+    def begin(self) -> jax.stages.Compiled:
+        """Opens the run folder, says what is to come, and returns the train step."""
+        if self.changes:
+            self.changes.announce(self.config)
+        self.peers.first(self.open_folder)
         self.introduce()
+        planned = self.config
         self.setup, step = compile_to_fit(
-            self.config, self.devices, self.hardware, self.chooses_micro_batch, self.first_batch.keys()
+            self.setup, self.hardware, self.chooses_micro_batch, self.first_batch.keys(), self.peers
         )
-        write_record(
-            self.workdir, self.config, self.batches.identities
-        )  # the compiler may have asked for a smaller micro-batch
+        if self.config != planned:
+            self.peers.first(self.write_record)
         self.evaluation.start(self.setup)
         chosen = ", chosen to fit" if self.chooses_micro_batch else ""
         log.info(f"Micro-batch {self.config.train.micro_batch}{chosen}; passes in a step: {passes(self.config)}.")
@@ -123,7 +178,7 @@ class Run:
             )
         if config.eval.every and not self.evaluation:
             log.info("There is no held-out data, so no evaluation. For one, set data.eval or data.split.")
-        if not config.checkpoint.every:
+        if not saves_regularly(config.checkpoint):
             log.info("checkpoint.every is 0, so the run's end is not saved.")
         for warning in speed_warnings(config, self.hardware):
             log.warning(warning)
@@ -133,12 +188,25 @@ class Run:
         )
 
     def first_state(self) -> TrainState:
-        if self.first_weights:
-            log.info(f"Starting from the weights of {self.config.train.init_from}, with a fresh optimizer.")
-            return self.setup.init_state(load_params(self.first_weights, self.setup.layout.stored, self.config))
-        if self.saved is None:
-            return self.setup.init_state()
-        return self.store.restore(self.saved, self.setup.abstract_state())
+        if self.stored:
+            return self.restored_state(self.stored)
+        if source := self.config.train.init_from:
+            log.info(f"Starting from the weights of {source}, with a fresh optimizer.")
+            weights = self.first_weights or open_model(source).weights()
+            return self.setup.init_state(load_params(weights, self.setup.layout.stored, self.config))
+        return self.setup.init_state()
+
+    def restored_state(self, stored: Note) -> TrainState:
+        abstract: Any = self.setup.abstract_state()
+        window, everywhere = stored["config"]["guards"]["window"], replicated(self.setup.mesh)
+        losses = jax.ShapeDtypeStruct((window,), jnp.float32, sharding=everywhere)
+        state = self.store.restore(stored["step"], abstract.replace(guard=abstract.guard._replace(losses=losses)))
+        if window == self.config.guards.window:
+            return state
+        empty = jax.jit(
+            lambda: dict(losses=jnp.zeros(self.config.guards.window), accepted=jnp.int32(0)), out_shardings=everywhere
+        )
+        return state.replace(guard=state.guard._replace(**empty()))
 
     def peak_tokens_per_second(self) -> float | None:
         peak = self.hardware.peak_flops

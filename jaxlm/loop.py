@@ -3,79 +3,153 @@
 import contextlib
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxlm.checkpoint.run_folder import held
+from jaxlm.config.errors import RunError
 from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
 from jaxlm.launch import Run
 from jaxlm.monitor.console import show_messages
-from jaxlm.monitor.recorder import Recorder
-from jaxlm.monitor.signals import Interrupted, stop_requests
+from jaxlm.monitor.metrics_file import MetricsFile
+from jaxlm.monitor.recorder import Fault, Recorder
+from jaxlm.monitor.signals import StopRequests
+from jaxlm.monitor.stopping import Stop, Stopper
 from jaxlm.monitor.trace import TraceWindow
-from jaxlm.parallel.mesh import batch_sharding
+from jaxlm.parallel.hosts import LOW_BANDWIDTH, all_reduce_bandwidth
+from jaxlm.parallel.peers import Peers
 from jaxlm.plan.fit import advice_if_out_of_memory
+from jaxlm.rollback import roll_back
+from jaxlm.step.replicas import make_replica_check
+from jaxlm.step.state import guard_counts
 
 log = logging.getLogger("jaxlm")
 
 
-def train(config: Config, workdir: Path) -> dict[str, Any]:
-    show_messages()
-    run = Run(config, workdir)
-    if run.start >= run.stop:
-        ended = "train.steps" if run.stop == run.config.train.steps else "train.stop_at"
-        log.info(f"Nothing to do: {workdir} is at step {run.start:,}, and {ended} is {run.stop:,}.")
-        return {"step": run.start}
-    with held(workdir), advice_if_out_of_memory(run.config, run.hardware):
-        train_step = run.begin()
-        with stop_requests() as signals:
-            metrics = take_steps(run, train_step, signals)
-    if metrics["step"] < run.config.train.steps:
-        log.info(f"Saved and stopped at step {metrics['step']:,}.")
-    else:
-        log.info(f"Finished {metrics['step']:,} steps. The run is in {workdir}.")
-    if metrics["step"] < run.stop:
-        raise Interrupted
-    return metrics
+class Outcome(NamedTuple):
+    metrics: dict[str, Any]
+    is_interrupted: bool = False
 
 
-def take_steps(run: Run, train_step: jax.stages.Compiled, signals: list[str]) -> dict[str, Any]:
-    config, store, sharding = run.config, run.store, batch_sharding(run.setup.mesh)
+def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -> Outcome:
+    show_messages(peers.is_first)
+    with held(workdir, peers):
+        run = Run(config, workdir, peers)
+        if run.start >= run.stop or run.history.ended:
+            key = "train.steps" if run.stop == run.config.train.steps else "train.stop_at"
+            why = run.history.ended or f"{key} is {run.stop:,}"
+            log.info(f"Nothing to do: {workdir} is at step {run.start:,}, and {why}.")
+            outcome = Outcome({"step": run.start})
+            if run.mirror and run.start == max(run.store.steps()):
+                run.mirror.start()
+        else:
+            with advice_if_out_of_memory(run.config, run.hardware):
+                outcome = train_to_the_end(run, requests)
+        if run.mirror and (failure := run.mirror.finish()):
+            behind = f"{failure} The checkpoints in {workdir} are whole; the same command again uploads them."
+            if not outcome.is_interrupted:
+                raise RunError(behind)
+            log.warning(behind)
+    return outcome
+
+
+def train_to_the_end(run: Run, requests: StopRequests) -> Outcome:
+    train_step, peers = run.begin(), run.peers
+    file = MetricsFile(run.workdir, run.start if run.stored else None) if peers.is_first else None
+    recorder, stopper = Recorder(run.config, file, run.peak_tokens_per_second()), Stopper(run.config, peers, requests)
+    with contextlib.closing(recorder):
+        report_start(run, recorder)
+        if run.mirror:
+            run.mirror.start()
+        try:
+            while isinstance(ending := take_steps(run, train_step, recorder, stopper), Fault):
+                roll_back(run, ending, recorder)
+        except Exception:
+            if peers.count == 1:  # with more, the others may never do their part of it
+                with contextlib.suppress(RunError):
+                    run.store.wait()
+            raise
+        run.store.wait()
+        peers.moved_on(expect_more=False)
+        step = recorder.latest["step"]
+        if ending is None or step == run.config.train.steps:
+            log.info(f"Finished {step:,} steps. The run is in {run.workdir}.")
+            return Outcome(recorder.latest)
+        recorder.event(step, "stop", f"Saved and stopped at step {step:,}: {ending.reason}.", reason=ending.reason)
+        return Outcome(recorder.latest, ending.kind == "interrupted")
+
+
+def report_start(run: Run, recorder: Recorder) -> None:
+    for step, fault in run.recovery.damaged.items():
+        message = f"The checkpoint of step {step:,} is damaged: {fault}."
+        recorder.event(run.start, "damaged_checkpoint", message, logging.WARNING, checkpoint=step, fault=fault)
+    if run.changes:
+        message = f"Resuming from the checkpoint of step {run.start:,}."
+        recorder.event(run.start, "resume", message, changes=list(run.changes.texts.values()))
+    if run.peers.count > 1:
+        speed, least = all_reduce_bandwidth(run.devices), run.config.cluster.min_bandwidth
+        is_low = speed < (LOW_BANDWIDTH[run.hardware.platform] if least is None else least)
+        message = f"An all-reduce over {run.peers.count} processes moves {speed:.2f} GB/s." + is_low * (
+            " That is below cluster.min_bandwidth, and steps will wait on the network. NCCL_DEBUG=INFO shows whether "
+            "NCCL has found the fast one."
+        )
+        recorder.event(
+            run.start, "bandwidth", message, logging.WARNING if is_low else logging.INFO, gb_per_second=speed
+        )
+
+
+def take_steps(run: Run, train_step: jax.stages.Compiled, recorder: Recorder, stopper: Stopper) -> Stop | Fault | None:
+    """From the run's checkpoint to its end, a stop or a fault."""
+    config, store, history, peers = run.config, run.store, run.history, run.peers
     stages = {phase.start: phase.name for phase in phases(config)} if config.stages else {}
-    state = run.first_state()
-    batches = run.batches.prefetched(run.start, run.stop, lambda batch: jax.device_put(batch, sharding))
-    trace = TraceWindow(config.trace, run.workdir)
-    recorder = Recorder(config, run.workdir, run.start, run.stop, run.peak_tokens_per_second())
+    state, differing_replicas = run.first_state(), make_replica_check(run.setup)
+    recorder.begin(run.start, run.stop, guard_counts(state), history.extra_tokens)
+    batches = run.batches.prefetched(run.start, run.stop, run.host_rows.place, run.host_rows.rows)
 
     def is_due(step: int, every: int) -> bool:
         return every > 0 and (step % every == 0 or step == config.train.steps)
 
-    with contextlib.closing(recorder), contextlib.closing(store), contextlib.closing(trace):
-        if run.saved is not None:
-            recorder.event(run.start, "resume", f"Resuming from the checkpoint of step {run.start:,}.")
-        elif 0 in config.checkpoint.extra_steps:
-            store.save(0, state, run.note(0))
-        if run.first_weights and run.evaluation:  # what the run has to improve on
-            with recorder.paused():
-                recorder.evaluation(0, run.evaluation(state))
+    def evaluate(step: int) -> None:
+        with recorder.paused():
+            recorder.evaluation(step, metrics := run.evaluation(state))
+        stopper.evaluated(step, metrics, history)
+
+    if not run.stored and config.train.init_from and run.evaluation and not history.rollbacks:
+        evaluate(0)  # what the run has to improve on
+    if not run.stored and (
+        0 in config.checkpoint.extra_steps or (config.checkpoint.keep_best and history.best_step == 0)
+    ):
+        store.save(0, state, run.note(0))
+    stopper.requests.can_wait = True
+    with contextlib.closing(TraceWindow(config.trace, run.workdir)) as trace:
         for step, batch in enumerate(batches, run.start + 1):
+            peers.moved_on()
             trace.before(step, state)
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
                 state, metrics = train_step(state, batch)
             recorder.dispatched(step, metrics)
             if name := stages.get(step - 1):
                 recorder.event(step, "stage", f"Stage {name} begins at step {step:,}.", name=name)
-            if run.evaluation and (is_due(step, config.eval.every) or step in stages):
+            if is_due(step, config.guards.replica_check_every) and (arrays := differing_replicas(state)):
+                good_until = (step - 1) // config.guards.replica_check_every * config.guards.replica_check_every
+                return Fault(step, good_until, f"the replicas differ in {', '.join(arrays[:3])}", blames_data=False)
+            evaluates = bool(run.evaluation) and (is_due(step, config.eval.every) or step in stages)
+            if evaluates or stopper.needs_metrics or step == run.stop:
+                recorder.catch_up()
+            if recorder.fault:
+                return recorder.fault
+            if evaluates:
+                evaluate(step)
+            saves, stop = stopper.decide(step, recorder.latest, history, evaluates)
+            if saves:
                 with recorder.paused():
-                    recorder.evaluation(step, run.evaluation(state))
-            stopping = bool(signals) or step == config.train.stop_at
-            if stopping or step in config.checkpoint.extra_steps or is_due(step, config.checkpoint.every):
-                with recorder.paused():
+                    if recorder.fault:  # weights that are known to be bad are never saved
+                        return recorder.fault
+                    history.ended = stop.reason if stop and stop.kind == "ended" else None
                     store.save(step, state, run.note(step))
             store.check()
-            if stopping:
-                break
-        recorder.catch_up()
-    return recorder.latest
+            if stop:
+                return stop
+    return None

@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm.cli import eval, export, generate, import_, inspect, plan, prepare, train
+from jaxlm.cli import eval, export, generate, import_, inspect, plan, prepare, train, verify
 from jaxlm.cli.flags import Parser, split_overrides
-from jaxlm.config.errors import ConfigError, DataError, RunError
+from jaxlm.config.errors import ConfigError, DataError, RunError, exit_status
 
 COMMANDS = {
     module.__name__.rpartition(".")[2].rstrip("_"): module
-    for module in (train, plan, import_, prepare, inspect, eval, generate, export)
+    for module in (train, plan, import_, prepare, inspect, eval, generate, export, verify)
 }
 
 
@@ -33,7 +33,7 @@ def run_command(argv: Sequence[str] | None = None) -> int:
         COMMANDS[args.command].run(args)
     except (ConfigError, DataError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, RunError) else 2
+        return exit_status(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1

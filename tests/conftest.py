@@ -33,6 +33,14 @@ def corpus(tmp_path_factory):
     return str(write_jsonl(tmp_path_factory.mktemp("corpus") / "sentences.jsonl", sentences(200)))
 
 
+@pytest.fixture
+def two_devices(monkeypatch):
+    """For the loop, where eight would only be slower."""
+    import jax
+
+    monkeypatch.setattr("jaxlm.launch.all_devices", lambda: jax.devices()[:2])
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("oracle"):
         pytest.importorskip("torch", reason="the oracle tests need PyTorch: make test-oracle")

@@ -120,9 +120,12 @@ def stored_arrays(workdir, step):
     """A checkpoint as Orbax alone reads it."""
     import orbax.checkpoint as ocp
 
-    path, reader = Path(workdir) / f"checkpoints/{step}/state", ocp.PyTreeCheckpointer()
-    names = reader.metadata(path).item_metadata.tree
-    return reader.restore(path, restore_args={name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names})
+    arrays, reader = {}, ocp.PyTreeCheckpointer()
+    for path in filter(Path.is_dir, Path(workdir, f"checkpoints/{step}/state").iterdir()):
+        names = reader.metadata(path).item_metadata.tree
+        arrays |= reader.restore(path, restore_args={name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names})
+    assert arrays
+    return arrays
 
 
 def text_config(source, train=(), **data):

@@ -67,7 +67,7 @@ def test_resuming_in_warm_up_in_decay_and_at_a_stages_edge_changes_no_bit(unbrok
     for stop in (1, 3, 5, None):
         assert jaxlm.train(staged(corpus, stop_at=stop), tmp_path)["step"] == (stop or 8)
     assert curve(tmp_path) == curve(unbroken)
-    assert rows(tmp_path, "eval_loss") == rows(unbroken, "eval_loss")
+    assert len({tuple(row["eval_loss"] for row in rows(folder, "eval_loss")) for folder in (tmp_path, unbroken)}) == 1
     np.testing.assert_equal(stored_arrays(tmp_path, 8), stored_arrays(unbroken, 8))
 
 

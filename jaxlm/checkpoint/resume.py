@@ -1,63 +1,157 @@
-"""What a checkpoint records of its run, and whether a config may continue from it."""
+"""Whether a config may continue from a checkpoint, and on what terms."""
 
 import logging
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jaxlm.checkpoint.history import History
+from jaxlm.checkpoint.integrity import Note
 from jaxlm.checkpoint.run_folder import config_json
+from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.errors import ConfigError, DataError
-from jaxlm.config.model import TRAINING_KEYS
+from jaxlm.config.load import checked
+from jaxlm.config.model import DROPOUT_KEYS
+from jaxlm.config.resolve import phases, resolve
 from jaxlm.config.schema import Config
+from jaxlm.data.batches import TrainingBatches
 
-# A change to these makes the stored arrays another model's, or the step count another place in the data.
-FIXED = (
-    "objective",
-    "model.",
-    "optimizer.name",
-    "train.global_batch",
-    "train.seed",
-    "data.seq_len",
-    "data.shuffle",
-    "data.split",
-    "data.order",
-    "train.ramp.",
-)
-FREE_IN_MODEL = tuple(f"model.{key}" for key in TRAINING_KEYS)
-UNREMARKABLE = ("train.stop_at",)
+# The first pattern that matches a changed key says what kind of change it is. Any other key alters the training.
+KINDS = {
+    "silent": r"train\.stop_at|resume\..*",
+    "harmless": r"(mesh|checkpoint|stop|cluster|eval|compiler|trace)\..*"
+    r"|train\.(micro_batch|remat|loss_chunk|log_every|init_from)|model\.(scan_layers|attention|documents_per_row)"
+    r"|guards\.(rollback_after|max_rollbacks|replica_check_every)|stages\.\d+\.name",
+    # These are judged by the tokens that they give.
+    "files": r"(stages\.\d+\.)?data\.(train|eval|eval_sets.*|mixture\.\d+\.(name|path|text_field)|tokenizer|eod_token"
+    r"|chat_template|text_field|skip_bad_lines|split)",
+    "length": r"train\.(steps|tokens|samples|epochs)",
+    "schedule": r"optimizer\.lr|schedule\..*|stages\.\d+\.(steps|lr|schedule\..*)",
+    "alters": rf"model\.(z_loss|init_std|{'|'.join(DROPOUT_KEYS)})",
+    "model": r"objective|model\..*|optimizer\.name",
+}
+REORDERS = re.compile(r"(stages\.\d+\.)?data\.|train\.(global_batch|ramp|seed|loss_average)|stages\.\d+\.steps")
 
 log = logging.getLogger("jaxlm")
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in values.items():
-        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+        value = dict(enumerate(value)) if isinstance(value, list) and all(isinstance(x, dict) for x in value) else value
+        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
     return flat
 
 
-def run_note(config: Config, data: list[Any]) -> dict[str, Any]:
-    """`data` tells the samples taken so far from any others."""
-    return {"config": config_json(config), "data": data}
+class Changes:
+    """Between the config that the checkpoint's run was given, and the one given now."""
 
+    def __init__(self, stored: Note, config: Config, workdir: Path) -> None:
+        self.stored, self.config, self.workdir, self.step = stored, config, workdir, stored["step"]
+        self.before, self.in_force = checked(stored["asked"]), checked(stored["config"])
+        old, new = flattened(config_json(self.before)), flattened(config_json(config))
+        keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+        self.texts = {key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in keys}
+        self.begun = sum(phase.start < self.step for phase in phases(self.in_force))
+        self.kinds = {key: self.kind_of(key) for key in keys}
 
-def check_resumable(workdir: Path, stored: Mapping[str, Any], note: Mapping[str, Any]) -> None:
-    old, new = flattened(stored["config"]), flattened(note["config"])
-    changes = {
-        key: f"{key} was {old[key]!r} and is now {new[key]!r}" for key in new if new[key] != old.get(key, new[key])
-    }
-    refused = [text for key, text in changes.items() if key.startswith(FIXED) and key not in FREE_IN_MODEL]
-    if refused:
-        raise ConfigError(
-            f"{workdir} holds another run: {'; '.join(refused)}. "
-            "Restore those values to resume it, or give another --workdir to start afresh."
-        )
-    if stored["data"] != note["data"]:
-        causes = [text for key, text in changes.items() if key.startswith(("data.", "stages", "train.steps"))]
-        raise DataError(
-            f"{workdir} was trained on other tokens than its steps so far would now take: "
-            f"{'; '.join(causes) or 'the files have changed'}. Restore that to resume, or give another --workdir."
-        )
-    for key, text in changes.items():
-        if key not in UNREMARKABLE:
-            log.warning(f"Since the checkpoint, {text}.")
+    def kind_of(self, key: str) -> str:
+        config, stage = self.config, re.match(r"stages\.(\d+)\.", key)
+        if stage and self.before.stages and config.stages and int(stage[1]) >= self.begun:
+            return "harmless"
+        if key == "model.max_positions" and config.model.positions != "learned":
+            return "harmless"
+        kind = next((kind for kind, pattern in KINDS.items() if re.fullmatch(pattern, key)), "alters")
+        # These shuffle, or size the batches, by the length of the whole run.
+        return "alters" if kind == "length" and (config.data.order != "jaxlm" or config.train.ramp.double_at) else kind
+
+    def of_kind(self, *kinds: str) -> list[str]:
+        return [key for key, kind in self.kinds.items() if kind in kinds]
+
+    def listed(self, keys: list[str]) -> str:
+        return "; ".join(self.texts[key] for key in keys[:12]) + "; and more" * (len(keys) > 12)
+
+    def is_accepted(self, key: str) -> bool:
+        return any(word == "all" or f"{key}.".startswith(f"{word}.") for word in self.config.resume.accept)
+
+    def check(self) -> None:
+        config, resume = self.config, self.config.resume
+        if keys := self.of_kind("model"):
+            raise ConfigError(
+                f"{self.workdir} holds another model: {self.listed(keys)}. "
+                "Restore those values to resume it, or give another --workdir to start afresh."
+            )
+        unaccepted, ways = [key for key in self.of_kind("alters") if not self.is_accepted(key)], []
+        if unaccepted:
+            words = dict.fromkeys([*resume.accept, *(re.sub(r"\.\d.*", "", key) for key in unaccepted)])
+            ways.append(f"--config.resume.accept={','.join(words)}")
+        if self.of_kind("schedule") and not (resume.schedule or "all" in resume.accept):
+            unaccepted += self.of_kind("schedule")
+            ways.append("--config.resume.schedule=new (or =stored, for the rates as they were)")
+        if unaccepted:
+            raise ConfigError(
+                f"This would alter the training in {self.workdir}: {self.listed(unaccepted)}. To go on so, add "
+                f"{' '.join(ways)}. Otherwise restore those values, or give another --workdir to start afresh."
+            )
+        taken = (batch_sizes(each.train).samples_before(self.step) for each in (config, self.in_force))
+        if config.schedule.unit == "samples" and len(set(taken)) > 1:
+            raise ConfigError(
+                "The schedule counts samples, so other batch sizes would make its rate jump. Restore them."
+            )
+
+    def config_to_follow(self) -> Config:
+        """The stored schedule stays, its end included, unless the new one is asked for."""
+        config, old = self.config, self.in_force
+        if config.resume.schedule == "new":
+            return config
+        if bool(config.stages) != bool(old.stages) or len(config.stages) < self.begun * bool(old.stages):
+            raise ConfigError(
+                "The stored schedule has other stages. To follow these, add --config.resume.schedule=new."
+            )
+        pairs = zip(config.stages, old.stages[: self.begun], strict=False)
+        begun = tuple(replace(new, steps=was.steps, lr=was.lr, schedule=was.schedule) for new, was in pairs)
+        schedule, train = old.schedule, config.train
+        if config.stages:
+            train = replace(train, steps=None, tokens=None, samples=None)  # type: ignore[arg-type]
+        elif train.steps != old.train.steps and schedule.kind != "constant" and not schedule.decay_until:
+            samples = old.train.samples or batch_sizes(old.train).samples_before(old.train.steps)
+            schedule = replace(schedule, decay_until=samples if schedule.unit == "samples" else old.train.steps)
+        optimizer, stages = replace(config.optimizer, lr=old.optimizer.lr), begun + config.stages[len(begun) :]
+        return resolve(replace(config, optimizer=optimizer, schedule=schedule, stages=stages, train=train))
+
+    def continued_history(self, batches: TrainingBatches) -> History:
+        """Each source goes on from its first unread sample, and `batches` is led that way."""
+        history, config, data = History(**self.stored["history"]), batches.config, self.stored["data"]
+        lost = [
+            name
+            for name, key in data.items()
+            if self.stored["used"].get(key) and key not in batches.identities.values()
+        ]
+        causes = [key for key in self.texts if REORDERS.match(key)]
+        if lost and not any(map(self.is_accepted, ("data", *causes))):
+            raise DataError(
+                f"{self.workdir} was trained on other tokens than its source {lost[0]} now has: "
+                f"{self.listed(causes) or 'the files have changed'}. Restore that to resume, or give another "
+                "--workdir. To go on with the new data, from its start, add --config.resume.accept=data."
+            )
+        batches.follow(history.detours)
+        altered = [key for key in self.of_kind("alters", "schedule") if REORDERS.match(key) or "train." in key]
+        if altered or batches.used(self.step) != self.stored["used"]:
+            era = dict(until=self.step, config=self.stored["config"], data=data, detours=history.detours)
+            history.earlier, history.detours = [*history.earlier, era], [[self.step, self.stored["used"]]]
+            batches.follow(history.detours)
+        for sign, each in ((1, self.in_force), (-1, config)):
+            history.extra_tokens += sign * batch_sizes(each.train).samples_before(self.step) * each.data.seq_len
+        if any(key.startswith("stop.") and key not in ("stop.minutes", "stop.every") for key in self.texts):
+            history.ended = history.improved_step = history.improved_value = None
+        return history
+
+    def announce(self, followed: Config) -> None:
+        for key in self.of_kind(*set(KINDS) - {"silent"}):
+            log.warning(f"Since the checkpoint, {self.texts[key]}.")
+        if followed != self.config:
+            schedule, end = followed.schedule, followed.schedule.decay_until
+            floor = f", which reaches {schedule.min_lr:g} at {end:,} {schedule.unit}" if end else ""
+            log.warning(f"The stored schedule stays{floor}. For the config's, add --config.resume.schedule=new.")

@@ -5,6 +5,8 @@ import dataclasses
 import fcntl
 import json
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,22 +18,22 @@ from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import Config
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.data.tokenizer_files import tokenizer_files
+from jaxlm.parallel.peers import Peers
 
 FORMAT = 1
-TOKENIZER_FOLDER = "tokenizer"
+TOKENIZER_FOLDER, LOCK_FILE = "tokenizer", ".lock"
+SHARING_SECONDS = 20  # a network file system may take a while to show a new file
 
 
 def config_json(config: Config) -> dict[str, Any]:
     return json.loads(json.dumps(dataclasses.asdict(config)))
 
 
-def write_record(workdir: Path, config: Config, data: dict[str, str]) -> None:
+def write_record(workdir: Path, config: Config, data: dict[str, str], history: dict[str, Any]) -> None:
     write_whole(workdir / "config.json", json.dumps(config_json(config), indent=1) + "\n")
     # Relative paths in the config are relative to where the run was started.
-    write_whole(
-        workdir / "run.json",
-        json.dumps({"format": FORMAT, "started_in": str(Path.cwd()), "data": data}, indent=1) + "\n",
-    )
+    record = {"format": FORMAT, "started_in": str(Path.cwd()), "data": data, "history": history}
+    write_whole(workdir / "run.json", json.dumps(record, indent=1) + "\n")
 
 
 def read_record(workdir: Path) -> tuple[Config, dict[str, Any]]:
@@ -58,28 +60,62 @@ def write_tokenizer(workdir: Path, tokenizer: Tokenizer | None, template_file: s
 
 @contextlib.contextmanager
 def locked(folder: Path, refusal: str) -> Iterator[None]:
-    """Keeps other processes out. The system releases a dead one's lock."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+    """Keeps other processes out. The system releases a dead one's lock. It is on a file, since NFS locks no folder."""
+    file = folder / LOCK_FILE
+    while True:
+        with file.open("a") as opened:
+            with contextlib.suppress(OSError):  # some cluster file systems have no locks
+                try:
+                    fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise DataError(refusal) from None
+            if not (file.exists() and file.stat().st_ino == os.fstat(opened.fileno()).st_ino):
+                continue  # its last holder removed it meanwhile
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise DataError(refusal) from None
-        yield
-    finally:
-        os.close(descriptor)
+                yield
+                return
+            finally:
+                with contextlib.suppress(OSError):
+                    file.unlink()
 
 
 @contextlib.contextmanager
-def held(workdir: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other runs out of it."""
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unwritable(workdir, error) from None
-    with locked(workdir, f"Another run is using {workdir}. Stop it, or give another --workdir."):
+def held(workdir: Path, peers: Peers | None = None) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it. If nothing gets written there, it is removed again."""
+    peers = peers or Peers()
+    with contextlib.ExitStack() as stack:
+        if peers.is_first:
+            try:
+                for folder in (*reversed(workdir.parents), workdir):
+                    if not folder.is_dir():
+                        folder.mkdir(exist_ok=True)
+                        stack.callback(remove_if_empty, folder)
+                stack.enter_context(
+                    locked(workdir, f"Another run is using {workdir}. Stop it, or give another --workdir.")
+                )
+            except OSError as error:
+                raise unwritable(workdir, error) from None
+        if peers.count > 1:
+            check_shared(workdir / LOCK_FILE, peers)
         yield
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def check_shared(file: Path, peers: Peers) -> None:
+    mark = peers.first(lambda: uuid.uuid4().hex)
+    peers.first(lambda: file.write_text(mark))
+    deadline = time.monotonic() + SHARING_SECONDS
+    while not (file.is_file() and file.read_text() == mark):
+        if time.monotonic() > deadline:
+            raise ConfigError(
+                f"{file.parent} is not the folder that process 0 writes in. Give all a --workdir on a file system "
+                "that they share."
+            )
+        time.sleep(0.2)
 
 
 def unwritable(workdir: Path, error: OSError) -> DataError:

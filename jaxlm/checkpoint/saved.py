@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm.checkpoint.hub_weights import HubWeights
+from jaxlm.checkpoint.integrity import NOTE, Damaged, read_note, steps_in, verified
 from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.hub import WAYS_TO_NAME, find_file, is_local, read_json
@@ -20,6 +21,8 @@ from jaxlm.importers.families import FAMILIES
 from jaxlm.importers.hugging_face import read_config
 
 LONGEST_ASSUMED = 2048  # the sequence length for a model that does not tell what it was trained at
+
+_checked: dict[Path, list[tuple[str, int]]] = {}
 
 
 class Weights(Protocol):
@@ -53,12 +56,10 @@ class SavedModel:
 def open_model(name: str, tokenizer: str | None = None) -> SavedModel:
     """Reads the settings, and no weights yet."""
     path = Path(name).expanduser()
-    if (path / "checkpoint.json").exists():
+    if (path / NOTE).exists() or (path / "state").is_dir():
         saved = from_checkpoint(path)
     elif (path / "checkpoints").is_dir() or (path / "run.json").exists():
-        from jaxlm.checkpoint.store import newest_checkpoint  # Orbax takes seconds to import
-
-        saved = from_checkpoint(newest_checkpoint(path))
+        saved = from_checkpoint(newest_good(path))
     else:
         saved = from_hugging_face(name)
     if tokenizer:
@@ -66,14 +67,36 @@ def open_model(name: str, tokenizer: str | None = None) -> SavedModel:
     return saved
 
 
+def check_weights(checkpoint: Path) -> None:
+    stamps = [(file.name, file.stat().st_ctime_ns) for file in checkpoint.rglob("*")]
+    if _checked.get(checkpoint) != stamps:  # reading them all takes a while, so it is done once
+        verified(checkpoint, weights_only=True)
+        _checked[checkpoint] = stamps
+
+
+def newest_good(workdir: Path) -> Path:
+    steps = steps_in(workdir / "checkpoints")
+    for checkpoint in (workdir / "checkpoints" / str(step) for step in reversed(steps)):
+        try:
+            check_weights(checkpoint.resolve())
+            return checkpoint
+        except Damaged as error:
+            warn_once(str(error))
+    raise DataError(f"The run {workdir} has no {'good ' * bool(steps)}checkpoint. Train it until it has saved one.")
+
+
 def from_checkpoint(folder: Path) -> SavedModel:
-    from jaxlm.checkpoint.store import StoredWeights, read_note
+    def weights() -> Weights:
+        from jaxlm.checkpoint.store import StoredWeights  # Orbax takes seconds to import
+
+        check_weights(folder.resolve())
+        return StoredWeights(folder)
 
     config, copy = checked(read_note(folder)["config"]), folder.resolve().parent.parent / TOKENIZER_FOLDER
     own = config.data
     data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
     data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, seq_len=own.seq_len)
-    return SavedModel(str(folder), config.model, data, lambda: StoredWeights(folder))
+    return SavedModel(str(folder), config.model, data, weights)
 
 
 def from_hugging_face(name: str) -> SavedModel:

@@ -1,13 +1,15 @@
 """A run's checkpoints: written in the background by Orbax, and listed only once they are whole.
 
 `checkpoints/STEP/` holds `state/`, the arrays under names that depend on no layout, and `checkpoint.json`, with the
-format's version and what a resume must know. It is written as `STEP.partial/` and renamed last.
+checksums and what a resume must know. It is written as `STEP.partial/` and renamed last. Every process writes its own
+shards; process 0 alone renames and deletes.
 """
 
-import json
+import itertools
 import logging
 import shutil
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,22 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from jaxlm.checkpoint.integrity import (
+    OPTIMIZER,
+    WEIGHTS,
+    Damaged,
+    Note,
+    digests,
+    read_note,
+    steps_in,
+    without_optimizer,
+    write_note,
+)
+from jaxlm.checkpoint.retention import kept_steps, weights_only_steps
 from jaxlm.config.errors import DataError, RunError
-from jaxlm.config.paths import sync, write_whole
+from jaxlm.config.paths import sync
 from jaxlm.config.schema import CheckpointConfig
-
-FORMAT = 1
-NOTE = "checkpoint.json"
+from jaxlm.parallel.peers import Peers
 
 log = logging.getLogger("jaxlm")
 
@@ -31,33 +43,15 @@ def by_name(state: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
 
 
-def steps_in(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
-
-
-def newest_checkpoint(workdir: Path) -> Path:
-    if not (steps := steps_in(workdir / "checkpoints")):
-        raise DataError(f"The run {workdir} has no checkpoint yet. Train it further, with checkpoint.every above 0.")
-    return workdir / "checkpoints" / str(steps[-1])
+def in_parts(state: Any) -> dict[str, dict[str, Any]]:
+    parts: dict[str, dict[str, Any]] = {WEIGHTS: {}, OPTIMIZER: {}}
+    for name, array in by_name(state).items():
+        parts[WEIGHTS if name.startswith("params.") else OPTIMIZER][name] = array
+    return parts
 
 
 def unreadable(checkpoint: Path, error: Exception) -> DataError:
-    return DataError(
-        f"The checkpoint {checkpoint} cannot be read ({str(error)[:300]}). "
-        "Move it out of that folder to resume from the one before."
-    )
-
-
-def read_note(checkpoint: Path) -> dict[str, Any]:
-    file = checkpoint / NOTE
-    try:
-        note = json.loads(file.read_bytes())
-        newer = note["format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise unreadable(checkpoint, error) from None
-    if newer:
-        raise DataError(f"{file} has format {note['format']}, and this jaxlm reads up to {FORMAT}. Upgrade jaxlm.")
-    return note
+    return DataError(f"The checkpoint {checkpoint} cannot be read: {str(error)[:300]}")
 
 
 class StoredWeights:
@@ -72,58 +66,104 @@ class StoredWeights:
             wanted = {f"params.{name}": on_host}
             try:
                 request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
-                (value,) = handler.restore(epath.Path(self.checkpoint / "state"), args=request).values()
-            except Exception as error:
+                (value,) = handler.restore(epath.Path(self.checkpoint / "state" / WEIGHTS), args=request).values()
+            except Exception as error:  # Orbax passes on whatever its storage layer raises
                 raise unreadable(self.checkpoint, error) from error
             yield name, value
 
 
 class CheckpointStore:
-    def __init__(self, workdir: Path, config: CheckpointConfig) -> None:
-        self.folder, self.config = workdir.resolve() / "checkpoints", config
-        # Weights hardly compress, so compressing them would only take the host's time.
-        self.orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=False))
+    def __init__(self, workdir: Path, config: CheckpointConfig, peers: Peers | None = None) -> None:
+        self.folder, self.config, self.peers = workdir.resolve() / "checkpoints", config, peers or Peers()
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        for part in (WEIGHTS, OPTIMIZER):
+            # Weights hardly compress, so compressing them would only take the host's time.
+            handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+            for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+                handlers.add(part, args, handler)
+        self.orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
         self.background = ThreadPoolExecutor(1)
         self.saving: tuple[int, Future[None]] | None = None
+        self.changing = threading.RLock()  # held to rename or delete
+        self.in_use: int | None = None  # retention leaves this step alone
+        self.on_change: Callable[[], None] = lambda: None
 
     def steps(self) -> list[int]:
         return steps_in(self.folder)
 
+    def path(self, step: int) -> Path:
+        return self.folder / str(step)
+
     def restore(self, step: int, abstract_state: Any) -> Any:
-        """Reads each array straight into the sharding that `abstract_state` gives it."""
-        wanted = by_name(abstract_state)
-        request = ocp.args.PyTreeRestore(wanted, restore_args=ocp.checkpoint_utils.construct_restore_args(wanted))
+        """Reads each array straight into the sharding that `abstract_state` gives it. Verify the checkpoint first."""
+        requests = {
+            part: ocp.args.PyTreeRestore(wanted, restore_args=ocp.checkpoint_utils.construct_restore_args(wanted))
+            for part, wanted in in_parts(abstract_state).items()
+        }
         try:
-            arrays = self.orbax.restore(self.folder / str(step) / "state", request)
-        except Exception as error:  # Orbax passes on whatever its storage layer raises
-            raise unreadable(self.folder / str(step), error) from error
-        return jax.tree.unflatten(jax.tree.structure(abstract_state), [arrays[name] for name in wanted])
+            parts = self.orbax.restore(self.path(step) / "state", ocp.args.Composite(**requests))
+        except Exception as error:
+            raise unreadable(self.path(step), error) from error
+        arrays = parts[WEIGHTS] | parts[OPTIMIZER]
+        return jax.tree.unflatten(
+            jax.tree.structure(abstract_state), [arrays[name] for name in by_name(abstract_state)]
+        )
 
     def discard_partial(self) -> None:
         for path in self.folder.glob("*.partial"):
             log.warning(f"Discarding {path}: the run ended while it was being written or deleted.")
             shutil.rmtree(path)
 
-    def save(self, step: int, state: Any, note: dict[str, Any]) -> None:
+    def set_aside(self, step: int, why: str) -> Path:
+        """Out of the run's way, and not deleted."""
+        names = (self.folder / f"{step}.{why}{f'-{i}' * (i > 1)}" for i in itertools.count(1))
+        with self.changing:
+            return self.path(step).rename(next(name for name in names if not name.exists()))
+
+    def save(self, step: int, state: Any, note: Note) -> None:
         """Returns once the arrays are on the host, when the step may reuse their memory."""
         self.wait()
         partial = self.folder / f"{step}.partial"
         try:
-            partial.mkdir(parents=True)
-            self.orbax.save(partial / "state", ocp.args.PyTreeSave(by_name(state)))
+            self.peers.first(lambda: partial.mkdir(parents=True))
+            parts = {part: ocp.args.PyTreeSave(arrays) for part, arrays in in_parts(state).items()}
+            self.orbax.save(partial / "state", ocp.args.Composite(**parts))
         except Exception as error:
             raise self.failed(step, error) from error
         self.saving = step, self.background.submit(self.finish, step, partial, note)
 
-    def finish(self, step: int, partial: Path, note: dict[str, Any]) -> None:
+    def finish(self, step: int, partial: Path, note: Note) -> None:
         self.orbax.wait_until_finished()
-        write_whole(partial / NOTE, json.dumps({"format": FORMAT, "step": step, **note}, indent=1))
-        sync(partial)
-        partial.rename(self.folder / str(step))
-        sync(self.folder)
-        regular = [old for old in self.steps() if old not in self.config.extra_steps]
-        for old in regular[: -self.config.keep] if self.config.keep else ():
-            shutil.rmtree((self.folder / str(old)).rename(self.folder / f"{old}.partial"))  # never listed half gone
+        self.peers.gather(channel="save")
+        paths = list(partial.rglob("*")) if self.peers.is_first else []
+        names = self.peers.gather([str(path.relative_to(partial)) for path in paths if path.is_file()], "save")[0]
+        files = digests(partial, names, self.peers, "save", durable=True)
+        if self.peers.is_first:
+            for folder in filter(Path.is_dir, paths):
+                sync(folder)
+            write_note(partial, {"step": step, **note, "files": files})
+            partial.rename(self.path(step))
+            sync(self.folder)
+            self.prune(note.get("history", {}).get("best_step"))
+            self.on_change()
+
+    def prune(self, best: int | None) -> None:
+        with self.changing:
+            kept = kept_steps(self.config, self.steps(), best)
+            for step in set(self.steps()) - {*kept, self.in_use}:
+                shutil.rmtree(self.path(step).rename(self.folder / f"{step}.partial"))  # never listed half gone
+            for step in set(weights_only_steps(self.config, kept)) - {self.in_use}:
+                self.drop_optimizer(self.path(step))
+
+    @staticmethod
+    def drop_optimizer(checkpoint: Path) -> None:
+        if (checkpoint / "state" / OPTIMIZER).exists():
+            try:
+                note = read_note(checkpoint)
+            except Damaged as error:
+                return log.warning(error)
+            write_note(checkpoint, without_optimizer(note))
+            shutil.rmtree(checkpoint / "state" / OPTIMIZER)
 
     def wait(self) -> None:
         """Waits for the save in progress, and raises if it failed."""
@@ -145,9 +185,3 @@ class CheckpointStore:
             + (f"That of step {whole[-1]} is whole. " if whole else "")
             + "Make room or mend the storage, then run the same command again."
         )
-
-    def close(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self.background.shutdown()

@@ -10,6 +10,7 @@ import json
 from pathlib import Path
 
 from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.load import checked
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +27,9 @@ def run(args: argparse.Namespace) -> None:
 
     workdir = args.workdir.expanduser().resolve()
     config, record = read_record(workdir)
+    detours = record["history"]["detours"]
+    if era := next((era for era in record["history"]["earlier"] if 1 <= args.step <= era["until"]), None):
+        config, detours, record["data"] = checked(era["config"]), era["detours"], era["data"]
     if not 1 <= args.step <= config.train.steps:
         raise ConfigError(f"--step must be from 1 to the run's {config.train.steps:,} steps, not {args.step}.")
     with contextlib.chdir(record["started_in"] if Path(record["started_in"]).is_dir() else "."):
@@ -35,5 +39,6 @@ def run(args: argparse.Namespace) -> None:
             raise DataError(
                 f"The data of {workdir} has changed since it ran, so that step saw something else. Restore it."
             )
+        batches.follow(detours)
         rows = inspect_step(batches, args.step, sources.any_tokenizer())
     print(json.dumps({"step": args.step, "rows": rows}) if args.json else "\n".join(map(as_text, rows)))

@@ -7,20 +7,33 @@ Example:
 import argparse
 from pathlib import Path
 
-from jaxlm.cli.flags import add_config_flag, config_from
+from jaxlm.cli.flags import add_config_flag, config_from, number
+from jaxlm.config.errors import Interrupted
 from jaxlm.config.load import find_config
+from jaxlm.monitor.signals import stop_requests
+from jaxlm.parallel.rendezvous import find_place
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flag(parser)
     parser.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/ and the config's name)")
+    hosts = parser.add_argument_group("many hosts", "Under srun none of these is needed, and under mpirun the first.")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's host, and a free port there")
+    hosts.add_argument("--num_processes", type=number(int, 1), metavar="N")
+    hosts.add_argument("--process_id", type=number(int, 0), metavar="I", help="from 0 to N - 1")
 
 
 def run(args: argparse.Namespace) -> None:
     config = config_from(args)
     file, variant = find_config(args.config)
     default = Path("runs", f"{file.stem}_{variant}" if variant else file.stem)
+    place = find_place(args.coordinator, args.num_processes, args.process_id)
 
-    from jaxlm.loop import train
+    with stop_requests() as requests:
+        from jaxlm.loop import train
+        from jaxlm.parallel.hosts import joined
 
-    train(config, Path(args.workdir).expanduser() if args.workdir else default)
+        with joined(place, config.cluster) as peers:
+            outcome = train(config, Path(args.workdir).expanduser() if args.workdir else default, peers, requests)
+    if outcome.is_interrupted:
+        raise Interrupted

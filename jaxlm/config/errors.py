@@ -17,6 +17,17 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message states in full."""
 
 
+class Interrupted(SystemExit):
+    """A signal or the time limit stopped the run, with nothing lost. The status is EX_TEMPFAIL: run it again."""
+
+    def __init__(self) -> None:
+        super().__init__(75)
+
+
+def exit_status(error: ConfigError | DataError | RunError) -> int:
+    return 1 if isinstance(error, RunError) else 2
+
+
 def either(values: Iterable[object]) -> str:
     """Lists alternatives: `1, 2 or 4`."""
     *rest, last = (str(value) for value in values)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from jaxlm.config.batch_sizes import batch_sizes, check_ramp
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.model import resolve_model
+from jaxlm.config.safeguards import check_safeguards
 from jaxlm.config.schema import Config, EvalConfig, ModelConfig, ScheduleConfig, Source, Stage, TrainConfig
 from jaxlm.config.sources import check_sources, mixture_of
 
@@ -56,6 +57,7 @@ def resolve(config: Config) -> Config:
     if config.model.vocab_size or not config.train.init_from:  # otherwise the model is still to be read
         check_tensor_split(config)
     check_tasks(config.eval)
+    check_safeguards(config)
     check_optimizer(config)
     compiler_overrides(config.compiler.options)
     if config.data.split is not None:

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +20,15 @@ from jaxlm.data.sources import Sources
 from jaxlm.data.usage import usage_of
 
 HostBatch = dict[str, np.ndarray]
+# After a rollback or a changed mixture: a step, and how many samples of each source count as used by then.
+Detours = Sequence[tuple[int, Mapping[str, int]]]
 
 PREFETCHED = 4
 
 
-def stack(samples: Sequence[Sample], rows: int) -> HostBatch:
+def stack(samples: Sequence[Sample], rows: int, like: Sample | None = None) -> HostBatch:
     """Rows past the samples are all zeros, and so have weight 0."""
-    batch = {name: np.zeros((rows, *values.shape), values.dtype) for name, values in samples[0].items()}
+    batch = {name: np.zeros((rows, *values.shape), values.dtype) for name, values in (like or samples[0]).items()}
     for row, sample in enumerate(samples):
         for name, values in sample.items():
             batch[name][row] = values
@@ -45,14 +47,15 @@ class Period(NamedTuple):
 class Schedule:
     """Which source each sample comes from, and which of that source's samples it is. It needs no data."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, detours: Detours = ()) -> None:
         self.sizes, self.periods = batch_sizes(config.train), list[Period]()
-        name_of = {key_of(source): source.name for source in training_sources(config)}
-        for phase in phases(config):
-            first = self.sizes.samples_before(phase.start)
+        name_of, given = {key_of(source): source.name for source in training_sources(config)}, dict(detours)
+        for step in sorted({*given, *(phase.start for phase in phases(config))}):
+            first, phase = self.sizes.samples_before(step), next(p for p in reversed(phases(config)) if p.start <= step)
             names = tuple(name_of[key_of(source)] for source in phase.sources)
             weights = mixing.whole_weights([source.weight for source in phase.sources])
-            self.periods.append(Period(first, names, weights, self.used(first) if first else collections.Counter()))
+            used = given[step] if step in given else self.used(first) if step else {}
+            self.periods.append(Period(first, names, weights, collections.Counter(used)))
 
     def period(self, number: int) -> Period:
         return self.periods[bisect.bisect_right(self.periods, number, key=lambda period: period.first) - 1]
@@ -98,39 +101,48 @@ class TrainingBatches:
             dataset = dataset.shuffle(int(np.random.SeedSequence(train.seed).generate_state(1)[0]))
         return dataset.repeat()
 
-    def batch(self, step: int) -> HostBatch:
-        """The batch that is used after `step` steps."""
-        samples = [self.streams[name][number] for name, number in self.schedule.rows(step)]
-        batch = stack(samples, self.config.train.global_batch)
+    def batch(self, step: int, rows: Sequence[int] | None = None) -> HostBatch:
+        """The batch that is used after `step` steps, or those of its rows, in rising order."""
+        rows, places = range(self.config.train.global_batch) if rows is None else rows, self.schedule.rows(step)
+        samples = [self.streams[places[row][0]][places[row][1]] for row in rows if row < len(places)]
+        batch = stack(samples, len(rows), like=None if samples else self.samples[places[0][0]][0])
         if self.config.train.loss_average == "sample":
             batch["weights"] /= np.maximum(batch["weights"].sum(axis=1, keepdims=True), 1)
         return batch
 
-    def prefetched(self, start: int, stop: int, place: Callable[[HostBatch], Any]) -> Iterable[Any]:
+    def prefetched(
+        self, start: int, stop: int, place: Callable[[HostBatch], Any], rows: Sequence[int] | None = None
+    ) -> Iterable[Any]:
         """The batches of those steps, read and placed on the devices by a thread that runs ahead."""
         import grain
 
-        batches = grain.MapDataset.range(start, stop).map(lambda step: place(self.batch(step)))
+        batches = grain.MapDataset.range(start, stop).map(lambda step: place(self.batch(step, rows)))
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=PREFETCHED))
 
     @functools.cached_property
     def identities(self) -> dict[str, str]:
-        """Each changes with its source's tokens, and not with where the files are."""
-        return {
-            name: corpus.identity() if (corpus := getattr(s, "corpus", None)) else "synthetic"
-            for name, s in self.samples.items()
-        }
+        """Each changes with its source's tokens, and not with its name or with where the files are."""
+        found = [
+            corpus.identity() if (corpus := getattr(s, "corpus", None)) else "synthetic" for s in self.samples.values()
+        ]
+        return {name: f"{found[i]}.{found[:i].count(found[i])}" for i, name in enumerate(self.samples)}
 
-    def history(self, steps: int) -> list[Any]:
-        """Equal for two runs only if their first `steps` took the same samples. What comes later may differ."""
-        taken, identity = self.schedule.sizes.samples_before(steps), self.identities
-        used = sorted([identity[name], count] for name, count in self.schedule.used(taken).items() if count)
-        # A replayed order is shuffled over the whole run, so it changes with the run's length.
-        return used if self.config.data.order == "jaxlm" else [*used, self.config.train.steps]
+    def follow(self, detours: Detours) -> None:
+        """Here, as in a checkpoint, sources go by their identity. One that has left the run keeps its count."""
+        names = {identity: name for name, identity in self.identities.items()}
+        self.schedule = Schedule(
+            self.config, [(s, {names.get(k, k): n for k, n in used.items()}) for s, used in detours]
+        )
+
+    def used(self, steps: int) -> dict[str, int]:
+        """The samples that each source has given after `steps`, by its identity."""
+        counts = self.schedule.used(self.schedule.sizes.samples_before(steps))
+        return {self.identities.get(name, name): count for name, count in counts.items()}
 
     def usage(self) -> list[dict[str, Any]]:
         """For each source, what the whole run takes of it, and what was lost on the way."""
-        used = self.schedule.used(self.schedule.sizes.samples_before(self.config.train.steps))
+        used = self.used(self.config.train.steps)
         return [
-            usage_of(source, self.samples[source.name], used[source.name]) for source in training_sources(self.config)
+            usage_of(source, self.samples[source.name], used.get(self.identities[source.name], 0))
+            for source in training_sources(self.config)
         ]

@@ -25,6 +25,19 @@ class Evaluation:
     def __bool__(self) -> bool:
         return bool(self.held_out or self.tasks)
 
+    def identities(self) -> dict[str, str]:
+        corpora = {name: getattr(batches.samples, "corpus", None) for name, batches in self.held_out.items()}
+        return {f"{name} (held out)": corpus.identity() for name, corpus in corpora.items() if corpus}
+
+    def gives(self, metric: str) -> bool:
+        """As far as can be told before the first evaluation."""
+        kind, *names = metric.split("/")
+        if kind == "tasks":
+            return bool(
+                self.tasks and names and names[0] in (*self.tasks.loaded["tasks"], *self.tasks.loaded["groups"])
+            )
+        return bool(self.held_out) and (not names or (self.by_name and names[0] in self.held_out))
+
     def start(self, setup: Setup) -> None:
         """Once the micro-batch is settled."""
         self.eval_step, config = jit_eval_step(setup), setup.config

@@ -57,7 +57,7 @@ def file_loss(
     (batches,), setup = held_out_batches(Sources(config)).values(), Setup(config, devices)
 
     unused: Any = None
-    state = TrainState(unused, load_params(saved.weights(), setup.layout.stored, config), unused, unused)
+    state = TrainState(unused, load_params(saved.weights(), setup.layout.stored, config), unused, unused, unused)
     nats, tokens, text_bytes = totals(jit_eval_step(setup), state, batches)
     loss = nats / tokens if tokens else math.nan
     result = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": round(tokens)}

@@ -18,10 +18,11 @@ class Messages(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout, flush=True)
 
 
-def show_messages() -> None:
+def show_messages(is_first: bool = True) -> None:
+    """Of a run's processes only the first speaks."""
     if not log.handlers:
         log.addHandler(Messages())
-        log.setLevel(logging.INFO)
+        log.setLevel(logging.INFO if is_first else logging.ERROR)
         log.propagate = False
 
 
@@ -32,17 +33,17 @@ def duration(seconds: float) -> str:
 
 
 class RunConsole:
-    def __init__(self, start: int, stop: int, total: int) -> None:
-        self.stop, self.total, console = stop, total, Console()
+    def __init__(self, total: int) -> None:
+        self.stop, self.total, console = total, total, Console()
         self.bar = None
-        if console.is_terminal and not console.is_dumb_terminal:
+        if log.isEnabledFor(logging.INFO) and console.is_terminal and not console.is_dumb_terminal:
             columns = (
                 TextColumn("step {task.completed:,}/{task.total:,}"),
                 BarColumn(None),
                 TextColumn("{task.description}"),
             )
             self.bar = Progress(*columns, console=console, refresh_per_second=4, expand=True)
-            self.task = self.bar.add_task("starting", total=total, completed=start)
+            self.task = self.bar.add_task("starting", total=total)
             self.bar.start()
 
     def training(self, row: Mapping[str, Any], logged: bool) -> None:

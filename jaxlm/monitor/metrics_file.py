@@ -1,34 +1,54 @@
 """`metrics.jsonl`: one JSON object on each line, each with its step."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlm.config.errors import RunError
 from jaxlm.config.paths import write_whole
 
 FILE_NAME = "metrics.jsonl"
 
 
-def is_up_to(line: bytes, step: int) -> bool:
-    try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
-    except (ValueError, KeyError, TypeError):  # a line that a crash cut short
-        return False
+def read_rows(workdir: Path) -> Iterator[dict[str, Any]]:
+    file = workdir / FILE_NAME
+    for line in file.read_bytes().splitlines(keepends=True) if file.exists() else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a crash cut short
+            if line.endswith(b"\n") and isinstance((row := json.loads(line))["step"], int):
+                yield row
 
 
 class MetricsFile:
-    def __init__(self, workdir: Path, resumed_from: int) -> None:
-        """Drops the rows of steps that will be taken again, so that each step has one."""
+    def __init__(self, workdir: Path, resumed_from: int | None) -> None:
         self.path = workdir / FILE_NAME
-        if not resumed_from and self.path.exists() and self.path.stat().st_size:  # of a run that saved nothing
-            self.path.replace(workdir / "metrics.previous.jsonl")
-        old = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        write_whole(self.path, b"".join(line for line in old if is_up_to(line, resumed_from)))
+        with self.writing():
+            if resumed_from is None and self.path.exists() and self.path.stat().st_size:  # of a run that saved nothing
+                self.path.replace(workdir / "metrics.previous.jsonl")
+        self.rewind(resumed_from or 0)
+
+    def rewind(self, step: int, keep_events: bool = False) -> None:
+        """Drops the rows of steps that will be taken again, so that each step has one."""
+        rows = list(read_rows(self.path.parent))
+        if keep_events:  # they tell why the run went back
+            rows = [row | {"undone": True} if "event" in row and row["step"] > step else row for row in rows]
+        with self.writing():
+            write_whole(self.path, "".join(json.dumps(r) + "\n" for r in rows if r["step"] <= step or "undone" in r))
 
     def write(self, row: Mapping[str, Any]) -> None:
         # JSON has no NaN or infinity.
         plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-        with self.path.open("a") as file:
+        with self.writing(), self.path.open("a") as file:
             file.write(json.dumps(plain) + "\n")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self.path}: {error.strerror}. The checkpoints saved so far are whole. Make room or "
+                "mend the storage, then run the same command again."
+            ) from None

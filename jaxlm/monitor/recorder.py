@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,17 +17,35 @@ from jaxlm.monitor.metrics_file import MetricsFile
 log = logging.getLogger("jaxlm")
 
 
+class Fault(NamedTuple):
+    """What calls for a rollback."""
+
+    step: int
+    good_until: int  # the last step that showed nothing wrong
+    reason: str
+    blames_data: bool = True
+
+
 class Recorder:
-    def __init__(
-        self, config: Config, workdir: Path, start: int, stop: int, peak_tokens_per_second: float | None
-    ) -> None:
-        self.config, self.stop, self.peak = config, stop, peak_tokens_per_second
-        self.sizes = batch_sizes(config.train)
-        self.file = MetricsFile(workdir, start)
-        self.console = RunConsole(start, stop, config.train.steps)
-        self.unread: tuple[int, Mapping[str, jax.Array]] | None = None
-        self.timed_from = start, time.perf_counter()
+    """`file` is None on every process but the first."""
+
+    def __init__(self, config: Config, file: MetricsFile | None, peak_tokens_per_second: float | None) -> None:
+        self.config, self.file, self.peak = config, file, peak_tokens_per_second
+        self.sizes, self.stop = batch_sizes(config.train), config.train.steps
+        self.console = RunConsole(config.train.steps)
         self.latest: dict[str, Any] = {}
+
+    def begin(self, step: int, stop: int, counts: Mapping[str, int], extra_tokens: int = 0) -> None:
+        """At the start and after a rollback. `counts` are the guards' so far."""
+        self.stop, self.counts, self.extra_tokens = stop, dict(counts), extra_tokens
+        self.unread: tuple[int, Mapping[str, jax.Array]] | None = None
+        self.timed_from = step, time.perf_counter()
+        self.fault: Fault | None = None
+        self.latest, self.console.stop = {}, stop
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        if self.file:
+            self.file.write(row)
 
     def dispatched(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
         """Takes the metrics of a step that may still be running, and reads those of the step before."""
@@ -35,14 +53,15 @@ class Recorder:
         self.unread = step, metrics
 
     def catch_up(self) -> None:
-        if self.unread is None:
+        if self.unread is None or self.fault:
             return
         (step, metrics), self.unread = self.unread, None
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         now, (first, began) = time.perf_counter(), self.timed_from
         samples, length = self.sizes.samples_before(step), self.config.data.seq_len
         speed = (samples - self.sizes.samples_before(first)) / (now - began)
-        row = {"step": step, **values, "tokens": samples * length, "step_time": (now - began) / (step - first)}
+        row = {"step": step, **values, "tokens": samples * length + self.extra_tokens}
+        row["step_time"] = (now - began) / (step - first)
         row.update(samples_per_second=speed, tokens_per_second=speed * length)
         if is_ramped(self.config.train):
             row["batch_size"] = self.sizes.size(step - 1)
@@ -50,12 +69,33 @@ class Recorder:
             row["mfu"] = row["tokens_per_second"] / self.peak
         logged = step % self.config.train.log_every == 0 or step in (1, self.stop)
         if logged:
-            self.file.write(row)
+            self.write(row)
             self.timed_from = step, now
-        if row["overflow_count"] > self.latest.get("overflow_count", row["overflow_count"] if first else 0):
-            log.warning(f"Step {step:,} changed no weights: its loss or gradient was not finite.")
+        self.note_guards(row)
         self.latest.update(row)
         self.console.training(row, logged)
+
+    def note_guards(self, row: Mapping[str, Any]) -> None:
+        step, guards, in_a_row = row["step"], self.config.guards, row["overflows_in_a_row"]
+        risen = {name for name, count in self.counts.items() if row[name] > count}
+        self.counts = {name: row[name] for name in self.counts}
+        if "overflow_count" in risen:
+            message = f"Step {step:,} changed no weights: its loss or gradient was not finite."
+            self.event(step, "skip", message, logging.WARNING, reason="not_finite")
+        if "spike_count" in risen:
+            message = f"Step {step:,} changed no weights: its loss, {row['loss']:.4f}, is a spike."
+            self.event(step, "skip", message, logging.WARNING, reason="spike", spike=row["loss"])
+        if "plateau_count" in risen:
+            lowered = f" The rate is multiplied by {guards.plateau_factor}." if guards.plateau_factor else ""
+            message = f"At step {step:,} the loss has not fallen for {guards.plateau_patience:,} steps.{lowered}"
+            self.event(step, "plateau", message, logging.WARNING, factor=guards.plateau_factor)
+        if (before := self.latest.get("loss_scale", row["loss_scale"])) != row["loss_scale"]:
+            message = f"The loss scale is {row['loss_scale']:g} from step {step:,}."
+            self.event(step, "loss_scale", message, old=before, new=row["loss_scale"])
+        if not math.isfinite(row["param_norm"]):
+            self.fault = Fault(step, step - 1, "the weights are not finite")
+        elif 0 < guards.rollback_after <= in_a_row:
+            self.fault = Fault(step, step - in_a_row, f"{in_a_row} updates in a row were not finite")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -67,12 +107,12 @@ class Recorder:
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self.latest.update(metrics)
-        self.file.write({"step": step, **metrics})
+        self.write({"step": step, **metrics})
         self.console.evaluation({"step": step, **metrics})
 
-    def event(self, step: int, event: str, message: str, **details: Any) -> None:
-        self.file.write({"step": step, "event": event, **details})
-        log.info(message)
+    def event(self, step: int, event: str, message: str, level: int = logging.INFO, **details: Any) -> None:
+        self.write({"step": step, "event": event, **details})
+        log.log(level, message)
 
     def close(self) -> None:
         self.console.close()

@@ -13,7 +13,9 @@ log = logging.getLogger("jaxlm")
 
 class TraceWindow:
     def __init__(self, config: TraceConfig, workdir: Path) -> None:
-        self.steps = range(config.start, config.start + config.steps) if config.start else range(0)
+        self.steps = (
+            range(config.start, config.start + config.steps) if config.start and not jax.process_index() else range(0)
+        )
         self.folder, self.recording = workdir / "trace", False
 
     def before(self, step: int, state: Any) -> None:

@@ -58,8 +58,8 @@ def cudnn_attention(
     assert dropout is None, "choose_kernel rules this out"
     length = q.shape[1]
     if length % 2:  # cuDNN trains only at even lengths; no real token can see one added at the end
-        longer = jax.tree.map(lambda x: jnp.concatenate([x, x[:, -1:]], axis=1), (q, k, v, segments))
-        return cudnn_attention(*longer, window, documents=documents)[:, :length]
+        q, k, v, segments = jax.tree.map(lambda x: jnp.concatenate([x, x[:, -1:]], axis=1), (q, k, v, segments))
+        return cudnn_attention(q, k, v, segments, window, documents=documents)[:, :length]
     window = window if window and window < length else None
     reach = (window - 1, 0) if window else None
     fused = functools.partial(

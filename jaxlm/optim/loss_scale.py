@@ -26,6 +26,11 @@ def current_scale(config: PrecisionConfig, scaler: Scaler) -> Array:
     return scaler.scale if config.loss_scale.window else jnp.float32(config.loss_scale.initial)
 
 
+def can_back_off(config: PrecisionConfig, scaler: Scaler) -> Array:
+    is_dynamic = config.compute == "float16" and config.loss_scale.window > 0
+    return is_dynamic & (scaler.scale > config.loss_scale.floor)
+
+
 def update_scaler(config: PrecisionConfig, scaler: Scaler, finite: Array) -> Scaler:
     scaling, overflows = config.loss_scale, scaler.overflows + ~finite
     if config.compute != "float16" or not scaling.window:

@@ -19,8 +19,10 @@ DIRECTIONS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]]
 def descend(config: Config, scales: Mapping[str, Multipliers]) -> optax.GradientTransformationExtraArgs:
     """Turns directions into updates. It takes the run's `step` and counts none itself, so a skip cannot delay it."""
 
-    def update(directions: Any, state: Any, params: Any, *, step: Array, **_: Any) -> tuple[Any, Any]:
-        rate, decay = rate_schedule(config)(step), decay_schedule(config)(step)
+    def update(
+        directions: Any, state: Any, params: Any, *, step: Array, rate_factor: Any = 1, **_: Any
+    ) -> tuple[Any, Any]:
+        rate, decay = rate_schedule(config)(step) * rate_factor, decay_schedule(config)(step)
         return {
             name: -rate * scale.rate * (directions[name] + decay * scale.decay * params[name])
             for name, scale in scales.items()

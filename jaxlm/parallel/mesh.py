@@ -1,6 +1,6 @@
 """Arranges devices as a mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -30,3 +30,19 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, BATCH_SPEC)
+
+
+class HostRows:
+    """The rows of a global batch that this host's devices need."""
+
+    def __init__(self, mesh: Mesh, total: int) -> None:
+        self.sharding, self.total = batch_sharding(mesh), total
+        parts = self.sharding.addressable_devices_indices_map((total,)).values()
+        self.rows = sorted({row for part in parts if part for row in range(total)[part[0]]})
+
+    def place(self, batch: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
+        """`batch` holds those rows alone."""
+        return {
+            name: jax.make_array_from_process_local_data(self.sharding, x, (self.total, *x.shape[1:]))
+            for name, x in batch.items()
+        }

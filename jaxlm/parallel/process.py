@@ -37,6 +37,7 @@ def has_cuda_plugin() -> bool:
 
 
 def all_devices() -> list[jax.Device]:
+    """Of every host."""
     if not any(os.environ.get(name) for name in MEMORY_SHARE_VARIABLES):
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(MEMORY_SHARE)
     platforms, has_gpu = jax.config.values["jax_platforms"], any(Path(file).exists() for file in NVIDIA_DEVICE_FILES)

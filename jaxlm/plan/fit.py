@@ -1,8 +1,9 @@
 """Finds the settings under which a run fits in memory."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import jax
@@ -11,6 +12,7 @@ from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.devices import micro_batch, usable_meshes
 from jaxlm.config.errors import ConfigError, divisors
 from jaxlm.config.schema import Config
+from jaxlm.parallel.peers import Peers
 from jaxlm.plan.hardware import GIB, Hardware
 from jaxlm.plan.memory import memory_bytes, memory_parts
 from jaxlm.plan.speed import step_seconds
@@ -93,24 +95,29 @@ def too_big(config: Config, hardware: Hardware, parts: dict[str, int], label: st
     )
 
 
+def may_fit(config: Config, hardware: Hardware) -> bool:
+    return memory_bytes(config, hardware.platform) <= hardware.usable_bytes * (
+        FORMULA_ERROR if hardware.platform == "gpu" else 1
+    )
+
+
 def require_fit(config: Config, hardware: Hardware) -> None:
-    parts = memory_parts(config, hardware.platform)
-    if sum(parts.values()) > hardware.usable_bytes * (FORMULA_ERROR if hardware.platform == "gpu" else 1):
-        raise too_big(config, hardware, parts, "an estimated")
+    if not may_fit(config, hardware):
+        raise too_big(config, hardware, memory_parts(config, hardware.platform), "an estimated")
 
 
 def compile_to_fit(
-    config: Config, devices: Sequence[jax.Device], hardware: Hardware, may_shrink: bool, fields: Collection[str]
+    setup: Setup, hardware: Hardware, may_shrink: bool, fields: Collection[str], peers: Peers
 ) -> tuple[Setup, jax.stages.Compiled]:
     """The compiler has the last word on memory. If the micro-batch was ours to choose, smaller ones are tried."""
+    config, devices = setup.config, list(setup.mesh.devices.flat)
     smaller = [option for option in micro_batches(config) if micro_batch(option) < micro_batch(config) and may_shrink]
-    for option in (config, *smaller):
-        setup = Setup(option, devices)
-        step = compile_train_step(setup, fields)
+    for each in itertools.chain([setup], (Setup(option, devices) for option in smaller)):
+        step = compile_train_step(each, fields)
         parts = compiled_memory(step)
-        if sum(parts.values()) <= hardware.usable_bytes:
-            return setup, step
-    raise too_big(option, hardware, parts, "a compiled")
+        if all(peers.gather(sum(parts.values()) <= hardware.usable_bytes)):
+            return each, step
+    raise too_big(each.config, hardware, parts, "a compiled")
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def host_memory() -> int:
 
 
 def hardware_of(devices: Sequence[jax.Device]) -> Hardware:
-    device = devices[0]
+    device = next(each for each in devices if each.process_index == jax.process_index())
     if device.platform == "cpu":
         return Hardware("CPU", "cpu", host_memory() // len(devices))
     peaks = next((peaks for part, peaks in PEAKS.items() if part in device.device_kind), (None, None))

@@ -14,6 +14,7 @@ from jaxlm.config.schema import Config
 from jaxlm.model.params import Params, init_params
 from jaxlm.objectives.causal_lm import CausalLM
 from jaxlm.optim.groups import multipliers
+from jaxlm.optim.guards import Guard, init_guard
 from jaxlm.optim.loss_scale import Scaler, init_scaler
 from jaxlm.optim.optimizer import make_optimizer
 from jaxlm.parallel.mesh import make_mesh, replicated, target_platform
@@ -25,6 +26,15 @@ class TrainState(struct.PyTreeNode):
     params: Params
     opt_state: optax.OptState
     scaler: Scaler
+    guard: Guard
+
+
+def guard_counts(state: TrainState) -> dict[str, int]:
+    """As the step's metrics name them."""
+    counts = dict(
+        overflow_count=state.scaler.overflows, spike_count=state.guard.spikes, plateau_count=state.guard.plateaus
+    )
+    return {name: int(count) for name, count in counts.items()}
 
 
 class Setup:
@@ -40,8 +50,8 @@ class Setup:
         self.optimizer = make_optimizer(config, scales)
 
     def state_around(self, params: Params) -> TrainState:
-        scaler = init_scaler(self.config.precision)
-        return TrainState(step=jnp.int32(0), params=params, opt_state=self.optimizer.init(params), scaler=scaler)
+        scaler, guard = init_scaler(self.config.precision), init_guard(self.config.guards)
+        return TrainState(jnp.int32(0), params, self.optimizer.init(params), scaler, guard)
 
     def abstract_state(self) -> TrainState:
         """Shapes and shardings. Whatever is kept under a parameter's name is stored as that parameter is."""

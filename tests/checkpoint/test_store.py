@@ -9,21 +9,25 @@ import pytest
 
 import jaxlm
 from jaxlm.checkpoint import store as store_module
-from jaxlm.checkpoint.store import CheckpointStore, read_note
+from jaxlm.checkpoint.integrity import has_optimizer, read_note, verified
+from jaxlm.checkpoint.retention import is_save_due
+from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.errors import RunError
+from jaxlm.config.load import checked
 from jaxlm.config.schema import CheckpointConfig
+from tests.helpers import tiny
 
 pytestmark = pytest.mark.oldest_jax
 
 
 def state(value):
-    return {"params": {"layers.0.weight": jnp.full((4, 4), value, jnp.float32)}}
+    return {"params": {"layers.0.weight": jnp.full((4, 4), value, jnp.float32)}, "step": jnp.int32(value)}
 
 
 def saved(folder, steps, **config):
     store = CheckpointStore(folder, CheckpointConfig(**config))
     for step in steps:
-        store.save(step, state(step), {})
+        store.save(step, state(step), {"history": {"best_step": 2}})
     store.wait()
     return store
 
@@ -33,26 +37,38 @@ def test_retention_keeps_the_newest_and_the_extra_steps(tmp_path):
     assert saved(tmp_path / "b", [1, 2, 3, 4], keep=None).steps() == [1, 2, 3, 4]
 
 
+def test_every_nth_and_the_best_stay_too_and_older_ones_drop_their_optimizer(tmp_path):
+    store = saved(tmp_path, range(1, 8), keep=2, keep_every=4, keep_best=True, keep_optimizer=1)
+    assert {step: has_optimizer(verified(store.path(step))) for step in store.steps()} == {2: 0, 4: 0, 6: 0, 7: 1}
+    assert [path.parts[-3] for path in store.folder.glob("*/state/optimizer")] == ["7"]
+
+
+def test_a_share_of_the_run_is_a_share_of_its_tokens():
+    ramp = dict(start=4, increment=12, samples=16)  # four steps of 4, then four of 16
+    config = checked(tiny(train=dict(steps=8, ramp=ramp), checkpoint=dict(every=0, every_share=0.3)))
+    assert [step for step in range(1, 9) if is_save_due(config, step)] == [5, 6, 8]
+
+
 def test_a_save_holds_the_values_from_before_the_next_step_reused_their_memory(tmp_path):
-    store, big = saved(tmp_path, []), {"weight": jnp.zeros(2**24)}
+    store, big = saved(tmp_path, []), {"params": {"weight": jnp.zeros(2**24)}, "step": jnp.int32(0)}
     store.save(1, big, {})
     big = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(big)
     store.wait()
-    assert not store.restore(1, big)["weight"].any()
+    assert not store.restore(1, big)["params"]["weight"].any()
 
 
 @pytest.mark.parametrize("where", ["note", "arrays"])
-@pytest.mark.parametrize("noticed_by", ["save", "close"])
+@pytest.mark.parametrize("noticed_by", ["save", "wait"])
 def test_a_full_disk_is_reported_and_the_only_good_checkpoint_stays(tmp_path, monkeypatch, where, noticed_by):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     store = saved(tmp_path, [1], keep=1)
     with monkeypatch.context() as patch:
-        patch.setattr(*((store_module, "write_whole") if where == "note" else (store.orbax._handler, "finalize")), full)
+        patch.setattr(*((store_module, "write_note") if where == "note" else (store.orbax._handler, "finalize")), full)
         store.save(2, state(2), {})
         with pytest.raises(RunError, match=r"step 2 could not be saved.*No space left.*\n.*step 1 is whole"):
-            store.save(3, state(3), {}) if noticed_by == "save" else store.close()
+            store.save(3, state(3), {}) if noticed_by == "save" else store.wait()
     assert store.steps() == [1]
     chex.assert_trees_all_equal(saved(tmp_path, []).restore(1, state(0)), state(1))
 

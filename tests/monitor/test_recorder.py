@@ -2,15 +2,18 @@ import jax.numpy as jnp
 import pytest
 
 from jaxlm.config.load import checked
+from jaxlm.monitor.metrics_file import MetricsFile
 from jaxlm.monitor.recorder import Recorder
 from tests.helpers import rows, tiny
 
-METRICS = {"loss": jnp.float32(2.5), "grad_norm": jnp.float32(jnp.nan), "overflow_count": jnp.int32(0)}
+METRICS = {"loss": jnp.float32(2.5), "grad_norm": jnp.float32(jnp.nan), "overflows_in_a_row": jnp.int32(0)}
+METRICS |= dict.fromkeys(("param_norm", "loss_scale"), jnp.float32(1))
 
 
 def test_rows_come_a_step_late_with_exact_counts_and_valid_json(tmp_path):
     config = checked(tiny(train=dict(steps=10**9, global_batch=1023), data=dict(seq_len=4097)))
-    recorder = Recorder(config, tmp_path, 999_998, 10**9, peak_tokens_per_second=1e12)
+    recorder = Recorder(config, MetricsFile(tmp_path, None), peak_tokens_per_second=1e12)
+    recorder.begin(999_998, 10**9, {})
     recorder.dispatched(999_999, METRICS)
     assert rows(tmp_path) == []
     recorder.dispatched(1_000_000, METRICS)
@@ -22,7 +25,8 @@ def test_rows_come_a_step_late_with_exact_counts_and_valid_json(tmp_path):
 def test_a_terminal_gets_a_bar_with_loss_speed_mfu_and_time_left(tmp_path, monkeypatch, capsys):
     for name, value in dict(TTY_COMPATIBLE="1", TERM="xterm", COLUMNS="120").items():
         monkeypatch.setenv(name, value)
-    recorder = Recorder(checked(tiny()), tmp_path, 0, 6, peak_tokens_per_second=1e12)
+    recorder = Recorder(checked(tiny()), MetricsFile(tmp_path, None), peak_tokens_per_second=1e12)
+    recorder.begin(0, 6, {})
     recorder.dispatched(1, METRICS)
     recorder.catch_up()
     recorder.close()

@@ -1,0 +1,21 @@
+"""What a run must remember beyond its arrays and its config. Every checkpoint holds it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class History:
+    run: str  # tells this run's checkpoints from another's
+    # A step, and the samples of each source that count as used by then: where a rollback or a change led the data.
+    detours: list[Any] = field(default_factory=list)
+    # For each change in the data or its order: the step `until` which a `config`, its `data` and `detours` held.
+    earlier: list[dict[str, Any]] = field(default_factory=list)
+    extra_tokens: int = 0  # those trained on, less those that today's batch sizes would give
+    rollbacks: int = 0
+    rolled_back_to: int | None = None
+    best_step: int | None = None
+    best_loss: float | None = None
+    improved_step: int | None = None  # of `stop.metric`
+    improved_value: float | None = None
+    ended: str | None = None  # why `stop.when` or `stop.patience` ended the run

@@ -1,0 +1,225 @@
+"""A copy of a run in object storage, laid out as its folder is.
+
+A store has no rename, so a checkpoint counts there once its `checkpoint.json` exists: that is uploaded last, and
+deleted first.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+import fsspec
+
+from jaxlm.checkpoint.integrity import (
+    NOTE,
+    Damaged,
+    Note,
+    is_optimizers,
+    is_step,
+    parse_note,
+    read_note,
+    without_optimizer,
+)
+from jaxlm.checkpoint.retention import kept_steps, weights_only_steps
+from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
+from jaxlm.checkpoint.store import CheckpointStore
+from jaxlm.config.errors import ConfigError, RunError
+from jaxlm.config.paths import write_whole
+
+RUN_FILES = (
+    *("run.json", "config.json", "metrics.jsonl", "builtin.jsonl"),
+    *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")),
+)
+FIRST_PAUSE, LONGEST_PAUSE, LAST_TRIES = 1.0, 60.0, 3  # seconds between tries, and the tries at a run's end
+
+log = logging.getLogger("jaxlm")
+
+
+def without_keys(text: str) -> str:
+    for name, value in os.environ.items():
+        if re.search("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL|CONNECTION_STRING", name.upper()) and len(value) > 3:
+            text = text.replace(value, "***")
+    return re.sub(r"(?<=://)[^/\s]*@|\?[^\s\"']+", "", text)
+
+
+class Mirror:
+    """Process 0 alone has one."""
+
+    def __init__(self, url: str, store: CheckpointStore) -> None:
+        self.url, self.store, self.workdir = url, store, store.folder.parent
+        try:
+            self.fs, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        except (ImportError, ValueError) as error:
+            needs = 'For S3 run: pip install ".[s3]"' if url.startswith("s3") else without_keys(str(error))
+            raise ConfigError(f"checkpoint.mirror ({url}) cannot be opened. {needs}") from None
+        self.root, self.is_folder = root.rstrip("/"), "file" in self.fs.protocol
+        if self.is_folder and Path(self.root).resolve() == self.workdir:
+            raise ConfigError(f"checkpoint.mirror ({url}) is the run folder itself. Give another place.")
+        self.sent: dict[str, object] = {}  # for each file and checkpoint, the version that is there
+        self.wanted, self.closing = threading.Event(), threading.Event()
+        self.thread = threading.Thread(target=self.keep_up, daemon=True)
+        self.failure: RunError | None = None
+
+    @contextlib.contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, Damaged):
+            raise
+        except Exception as error:  # each file system has errors of its own
+            reason = without_keys(f"{type(error).__name__}: {error}")[:300].rstrip(".")
+            raise RunError(f"The mirror {self.url} failed ({reason}).") from None
+
+    def remote(self, *parts: object) -> str:
+        return "/".join((self.root, *map(str, parts)))
+
+    def listed(self) -> list[int]:
+        """Whole or not."""
+        with contextlib.suppress(FileNotFoundError):
+            names = (PurePosixPath(path).name for path in self.fs.ls(self.remote("checkpoints"), detail=False))
+            return sorted(int(name) for name in names if is_step(name))
+        return []
+
+    def steps(self) -> list[int]:
+        with self.reaching():
+            return [step for step in self.listed() if self.read("checkpoints", step, NOTE) is not None]
+
+    def read(self, *parts: object) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self.fs.cat_file(self.remote(*parts))
+        return None
+
+    def note(self, step: int) -> Note:
+        with self.reaching():
+            text = self.read("checkpoints", step, NOTE)
+        return parse_note(text or b"", f"{self.url}/checkpoints/{step}")
+
+    def download(self, step: int, folder: Path) -> None:
+        note = self.note(step)
+        log.info(f"Fetching the checkpoint of step {step:,} from {self.url}.")
+        with self.reaching():
+            for name in (*note["files"], NOTE):
+                if not (file := folder / name).resolve().is_relative_to(folder):
+                    raise Damaged(f"{self.url}/checkpoints/{step}", f"it lists {name}, outside its folder")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileNotFoundError):  # verifying names it
+                    self.fs.get_file(self.remote("checkpoints", step, name), str(file))
+
+    def download_run_files(self, replace: bool) -> None:
+        with self.reaching():
+            for name in RUN_FILES:
+                if (replace or not (self.workdir / name).exists()) and (content := self.read(name)) is not None:
+                    (self.workdir / name).parent.mkdir(exist_ok=True)
+                    write_whole(self.workdir / name, content)
+
+    def prepared(self, *parts: object) -> str:
+        if self.is_folder:  # on S3 this would make a bucket of a misspelt name
+            self.fs.makedirs(str(PurePosixPath(self.remote(*parts)).parent), exist_ok=True)
+        return self.remote(*parts)
+
+    def upload_run_files(self) -> None:
+        with self.reaching():
+            for name in RUN_FILES:
+                if (file := self.workdir / name).exists() and self.sent.get(name) != (stamp := file.stat().st_mtime_ns):
+                    self.fs.pipe_file(self.prepared(name), file.read_bytes())
+                    self.sent[name] = stamp
+
+    def upload(self, step: int, note: Note) -> None:
+        try:
+            there = self.note(step)
+        except Damaged:
+            there = {"files": {}}
+        if changed := [name for name, digest in note["files"].items() if there["files"].get(name) != digest]:
+            self.remove(step)
+            changed = list(note["files"])
+        for name in changed:
+            self.fs.put_file(str(self.store.path(step) / name), self.prepared("checkpoints", step, name))
+        if there != note:
+            self.put_note(step, note, unlisted=[] if changed else set(there["files"]) - set(note["files"]))
+
+    def put_note(self, step: int, note: Note, unlisted: Iterable[str]) -> None:
+        self.fs.pipe_file(self.prepared("checkpoints", step, NOTE), json.dumps(note, indent=1).encode())
+        for name in unlisted:
+            self.fs.rm_file(self.remote("checkpoints", step, name))
+
+    def remove(self, step: int) -> None:
+        for file in sorted(self.fs.find(self.remote("checkpoints", step)), key=lambda file: not file.endswith(NOTE)):
+            self.fs.rm_file(file)
+        if self.is_folder and self.fs.exists(self.remote("checkpoints", step)):
+            shutil.rmtree(self.remote("checkpoints", step))
+        self.sent.pop(str(step), None)
+
+    def bring_up_to_date(self) -> None:
+        """The newest first. Nothing is deleted there until that one is whole."""
+        self.upload_run_files()
+        newest = None
+        for step in reversed(self.store.steps()):
+            with self.store.changing:
+                try:
+                    note, self.store.in_use = read_note(self.store.path(step)), step
+                except Damaged:  # or deleted since
+                    continue
+            try:
+                with self.reaching():
+                    if self.sent.get(str(step)) != note["checksum"]:
+                        self.upload(step, note)
+                        self.sent[str(step)] = note["checksum"]
+            finally:
+                self.store.in_use = None
+            newest = newest or note
+        if newest:
+            with self.reaching():
+                self.prune(newest)
+
+    def prune(self, newest: Note) -> None:
+        """By the run's own rule, since an empty disk gets only the newest back. Later steps were abandoned."""
+        steps = [step for step in self.steps() if step <= newest["step"]]
+        kept = kept_steps(self.store.config, steps, newest["history"]["best_step"])
+        for step in set(self.listed()) - set(kept):
+            self.remove(step)
+        for step in set(weights_only_steps(self.store.config, kept)) - set(self.store.steps()):
+            with contextlib.suppress(Damaged):
+                note = self.note(step)
+                if unlisted := set(filter(is_optimizers, note["files"])):
+                    self.put_note(step, without_optimizer(note), unlisted)
+
+    def keep_up(self) -> None:
+        pause, last_tries = FIRST_PAUSE, 0
+        while self.wanted.wait() and last_tries < LAST_TRIES:
+            self.wanted.clear()
+            is_last = self.closing.is_set()
+            try:
+                self.bring_up_to_date()
+            except RunError as error:
+                if not self.failure:
+                    log.warning(f"{error} The run's own checkpoints are whole, and the upload will be tried again.")
+                self.failure, last_tries = error, last_tries + is_last
+                time.sleep(FIRST_PAUSE) if is_last else self.closing.wait(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+                self.wanted.set()
+                continue
+            if self.failure:
+                log.info(f"The mirror {self.url} is up to date again.")
+            self.failure, pause = None, FIRST_PAUSE
+            if is_last:
+                return
+
+    def start(self) -> None:
+        self.store.on_change = self.wanted.set
+        self.thread.start()
+        self.wanted.set()
+
+    def finish(self) -> RunError | None:
+        """Waits for the last upload. Returns why the mirror is behind, if it is."""
+        self.closing.set()
+        self.wanted.set()
+        if self.thread.ident:
+            self.thread.join()
+        return self.failure

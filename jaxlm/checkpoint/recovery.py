@@ -1,0 +1,117 @@
+"""Finds the checkpoint to go on from: the newest that is whole, here or in the mirror."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterable
+
+from jaxlm.checkpoint.integrity import Damaged, Note, has_optimizer, read_note, verified
+from jaxlm.checkpoint.mirror import Mirror
+from jaxlm.checkpoint.store import CheckpointStore
+from jaxlm.config.errors import ConfigError, DataError, RunError, either
+from jaxlm.config.paths import sync
+
+log = logging.getLogger("jaxlm")
+
+
+class Recovery:
+    """Every process makes the same calls. `damaged` gathers what was found so, by step."""
+
+    def __init__(self, store: CheckpointStore, mirror: Mirror | None) -> None:
+        self.store, self.peers, self.mirror = store, store.peers, mirror
+        self.damaged: dict[int, str] = {}
+        self.mirrored = self.peers.first(self.steps_in_mirror)
+
+    def steps_in_mirror(self) -> list[int]:
+        if self.mirror is None:
+            return []
+        try:
+            steps = self.mirror.steps()
+            theirs, ours = (
+                run_of(map(self.mirror.note, steps[-1:])),
+                run_of(read_note(self.store.path(s)) for s in self.store.steps()[-1:]),
+            )
+        except RunError as error:
+            if not self.store.steps():
+                raise RunError(
+                    f"{error} It may hold this run, so nothing is started. Mend that, and try again."
+                ) from None
+            log.warning(f"{error} Going on from the checkpoints in {self.store.folder}.")
+            return []
+        if theirs and ours and theirs != ours:
+            raise ConfigError(
+                f"The mirror {self.mirror.url} holds another run than {self.store.folder.parent}. Give each its own."
+            )
+        return steps
+
+    def steps(self) -> list[int]:
+        """The newest first."""
+        return sorted({*self.peers.first(self.store.steps), *self.mirrored}, reverse=True)
+
+    def whole(self, step: int) -> Note | None:
+        """The note of that step's checkpoint, once it is here and verified."""
+        if step in self.peers.first(self.store.steps):
+            try:
+                return verified(self.store.path(step), self.peers)
+            except Damaged as error:
+                self.damaged[step] = error.fault
+        if step in self.mirrored and self.peers.first(lambda: self.fetch(step)):
+            return read_note(self.store.path(step))
+        return None
+
+    def fetch(self, step: int) -> bool:
+        assert self.mirror
+        partial, is_newest = self.store.folder / f"{step}.partial", step > max(self.store.steps(), default=-1)
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            self.mirror.download(step, partial)
+            verified(partial)
+        except Damaged as error:
+            log.warning(f"The mirror's checkpoint of step {step:,} is damaged: {error.fault}.")
+            shutil.rmtree(partial, ignore_errors=True)
+            return False
+        self.mirror.download_run_files(replace=is_newest)
+        if step in self.store.steps():
+            self.store.set_aside(step, "damaged")
+        sync(partial.rename(self.store.path(step)).parent)
+        return True
+
+    def newest_whole(self, steps: Iterable[int]) -> Note | None:
+        notes = (self.whole(step) for step in steps)
+        return next((note for note in notes if note and has_optimizer(note)), None)
+
+    def starting_point(self, chosen: int | None) -> Note | None:
+        """None only for a run that has never saved."""
+        steps, folder = self.steps(), self.store.folder
+        if chosen is None and not steps and not self.peers.first(lambda: any(folder.glob("*.damaged*"))):
+            return None
+        note = self.newest_whole(steps)
+        # A checkpoint that was saved under the same resume.step comes from having gone back there already.
+        if chosen is not None and not (note and note["config"]["resume"]["step"] == chosen <= note["step"]):
+            if chosen not in steps:
+                raise ConfigError(
+                    f"resume.step is {chosen}, and {folder} has {either(steps[::-1] or ['no checkpoint'])}."
+                )
+            note, steps = self.newest_whole([chosen]), [chosen]
+        if note is None:
+            faults = (
+                f"{step}: {self.damaged.get(step, 'it has no optimizer state, or no whole copy')}" for step in steps[:5]
+            )
+            raise DataError(
+                f"No checkpoint in {folder} can be resumed ({'; '.join(faults) or 'all are set aside as damaged'}). "
+                "Nothing was changed. Restore one from a copy, or give another --workdir to start afresh; "
+                "train.init_from can take any whose weights are whole."
+            )
+        return note
+
+    def clear_after(self, step: int) -> None:
+        """Process 0 sets aside the later checkpoints, the newest first, so that a crash leaves a true history."""
+        for later in (each for each in reversed(self.store.steps()) if each > step):
+            place = self.store.set_aside(later, "damaged" if later in self.damaged else "abandoned")
+            log.warning(f"The checkpoint of step {later:,} is set aside as {place}.")
+
+
+def run_of(notes: Iterable[Note]) -> str | None:
+    with contextlib.suppress(Damaged):
+        return next((note["history"]["run"] for note in notes), None)
+    return None

@@ -1,0 +1,54 @@
+"""Checks the settings for saving, stopping and guarding a run."""
+
+from typing import Any
+
+from jaxlm.config.condition import parse_condition
+from jaxlm.config.errors import ConfigError, did_you_mean
+from jaxlm.config.parse import walk
+from jaxlm.config.schema import Config
+
+TRAINING_METRICS = (
+    *("step", "loss", "lr", "grad_norm", "param_norm", "tokens", "step_time", "samples_per_second"),
+    *("tokens_per_second", "mfu", "loss_scale", "overflow_count", "overflows_in_a_row", "spike_count", "plateau_count"),
+    *("z_loss", "batch_size"),
+)
+EVAL_METRICS = ("eval_loss", "eval_bits_per_byte", "tasks")  # each may go on, as in `eval_loss/NAME`
+# Keys that do nothing without another.
+NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
+    "stop": {"patience": ("metric", "higher_is_better", "min_delta")},
+    "guards": {
+        "spike_factor": ("max_spikes",),
+        "plateau_patience": ("plateau_threshold", "plateau_cooldown", "plateau_factor"),
+    },
+}
+
+
+def watched_metrics(config: Config) -> list[str]:
+    """Those that decide when the run stops, or what it keeps."""
+    names = parse_condition(config.stop.when).names if config.stop.when else []
+    return [*names, *[config.stop.metric] * bool(config.stop.patience), *["eval_loss"] * config.checkpoint.keep_best]
+
+
+def check_safeguards(config: Config) -> None:
+    for name, needs in NEEDS.items():
+        section: Any = getattr(config, name)
+        for switch, keys in needs.items():
+            for key in keys:
+                if getattr(section, switch) is None and getattr(section, key) != getattr(type(section), key):
+                    raise ConfigError(f"{name}.{key} does nothing without {name}.{switch}. Set that too, or neither.")
+    for name in watched_metrics(config):
+        if name not in TRAINING_METRICS and name.partition("/")[0] not in EVAL_METRICS:
+            hint = did_you_mean(name, (*TRAINING_METRICS, *EVAL_METRICS)) or " Name a field of metrics.jsonl."
+            raise ConfigError(f"stop.when or stop.metric names {name}, which is no metric.{hint}")
+    if config.stop.metric in TRAINING_METRICS:
+        raise ConfigError(f"stop.metric ({config.stop.metric}) must be a figure of the evaluation, such as eval_loss.")
+    known = {key.replace(".N.", ".")[:end] for key, _ in walk() for end in (None, key.find("."), key.rfind("."))}
+    for key in config.resume.accept:
+        if key != "all" and ".".join(part for part in key.split(".") if not part.isdigit()) not in known:
+            raise ConfigError(f"resume.accept has {key}, which is no key or section.{did_you_mean(key, known)}")
+    mirror = config.checkpoint.mirror or ""
+    if "?" in mirror or "::" in mirror or ":" in mirror.partition("://")[2].rpartition("@")[0]:
+        raise ConfigError(  # without the URL, which may hold a key
+            "checkpoint.mirror must be a plain URL such as s3://bucket/run, since the config is written to the run "
+            "folder. Give keys and options in the environment: AWS_ACCESS_KEY_ID, AWS_ENDPOINT_URL and the like."
+        )

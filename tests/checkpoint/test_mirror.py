@@ -1,0 +1,148 @@
+"""The mirror, in a folder and on a real S3 server."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+
+import fsspec
+import numpy as np
+import pytest
+
+import jaxlm
+from benchmarks.processes import free_port
+from jaxlm.checkpoint import mirror
+from jaxlm.config.errors import RunError
+from jaxlm.main import run_command
+from tests.helpers import rows, stored_arrays, tiny
+
+pytestmark = pytest.mark.usefixtures("two_devices")
+
+KEYS = {"AWS_ACCESS_KEY_ID": "jaxlm-test-id", "AWS_SECRET_ACCESS_KEY": "jaxlm-test-secret"}
+
+
+def config(url, stop=None):
+    saving = dict(mirror=url and str(url), every=2, keep=2, keep_optimizer=1, extra_steps=(1,))
+    return tiny(model=dict(layers=1), train=dict(steps=8, stop_at=stop), checkpoint=saving, eval=dict(every=0))
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(mirror, "FIRST_PAUSE", 0.05)
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's weed on the path")
+    pytest.importorskip("s3fs")
+    credentials = dict(zip(("accessKey", "secretKey"), KEYS.values(), strict=True))
+    identity = dict(name="test", credentials=[credentials], actions=["Admin", "Read", "Write", "List"])
+    (folder := tmp_path / "server").mkdir()
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+    ]
+    command += [f"-s3.config={folder}/s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-s3.port.iceberg=0"]
+    address = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_EC2_METADATA_DISABLED": "true"}
+    for name, value in (KEYS | address | {"AWS_MAX_ATTEMPTS": "1", "AWS_DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(
+            [*command, *(f"-{k}={port}" for k, port in ports.items())], stdout=log, stderr=log, cwd=folder
+        )
+    try:
+        deadline = time.monotonic() + 90
+        while True:
+            with socket.socket() as probe:
+                if not probe.connect_ex(("127.0.0.1", ports["s3.port"])):
+                    break
+            assert server.poll() is None, (folder / "log").read_text()[-2000:]
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
+        yield server
+    finally:
+        server.kill()
+        server.wait()
+
+
+def resumes_on_an_empty_disk(url, folder):
+    jaxlm.train(config(None), folder / "whole")
+    jaxlm.train(config(url, stop=4), folder / "run")
+    shutil.rmtree(folder / "run")
+    jaxlm.train(config(url), folder / "run")
+    np.testing.assert_equal(stored_arrays(folder / "run", 8), stored_arrays(folder / "whole", 8))
+    assert [row["loss"] for row in rows(folder / "run")] == [row["loss"] for row in rows(folder / "whole")]
+
+
+def test_a_run_resumes_from_its_mirror_alone_which_keeps_what_the_run_keeps(tmp_path, capsys):
+    resumes_on_an_empty_disk(copy := tmp_path / "a [copy]", tmp_path)
+    capsys.readouterr()
+    assert run_command(["verify", str(copy), "--json"]) == 0
+    found = {each["path"][-1]: each["status"] for each in json.loads(capsys.readouterr().out)["checkpoints"]}
+    assert found == {"1": "whole, weights only", "6": "whole, weights only", "8": "whole"}
+
+    shutil.rmtree(tmp_path / "run/checkpoints/8/state/weights")
+    assert jaxlm.train(config(copy), tmp_path / "run") == {"step": 8}  # mended from the mirror
+    assert run_command(["verify", str(tmp_path / "run")]) == 0
+    with pytest.raises(jaxlm.ConfigError, match="holds another run"):
+        jaxlm.train(config(copy), tmp_path / "whole")
+
+
+def test_an_upload_that_fails_is_tried_again_and_one_that_never_works_is_an_error(tmp_path, monkeypatch):
+    failures, put = [1] * 2, fsspec.implementations.local.LocalFileSystem.put_file
+
+    def flaky(*args, **options):
+        if failures and failures.pop():
+            raise OSError("The line is down")
+        return put(*args, **options)
+
+    monkeypatch.setattr(fsspec.implementations.local.LocalFileSystem, "put_file", flaky)
+    jaxlm.train(config(tmp_path / "copy", stop=4), tmp_path / "run")
+    failures += [1] * 999
+    with pytest.raises(RunError, match=r"The line is down.*are whole"):
+        jaxlm.train(config(tmp_path / "copy"), tmp_path / "run")
+    assert (tmp_path / "copy/checkpoints/4/state/optimizer").exists()
+    failures.clear()
+    jaxlm.train(config(tmp_path / "copy"), tmp_path / "run")
+    np.testing.assert_equal(stored_arrays(tmp_path / "copy", 8), stored_arrays(tmp_path / "run", 8))
+
+
+@pytest.mark.parametrize("url", ["s3://id:hush@bucket/run", "https://host/run?sig=hush"])
+def test_a_key_in_the_url_is_refused_and_not_repeated(url, tmp_path):
+    with pytest.raises(jaxlm.ConfigError, match="in the environment") as caught:
+        jaxlm.train(config(url), tmp_path)
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_on_s3_a_run_resumes_and_a_wrong_key_or_a_dead_server_is_a_message(s3, tmp_path, monkeypatch, capsys):
+    resumes_on_an_empty_disk("s3://bucket/run", tmp_path)
+    messages = []
+
+    def fails(folder, message):
+        with pytest.raises(RunError, match=message) as caught:
+            jaxlm.train(config("s3://bucket/run"), tmp_path / folder)
+        messages.append(str(caught.value))
+
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "jaxlm-test-wrong")
+        fails("empty", "nothing is started")
+    s3.kill()
+    fails("empty", "nothing is started")
+    fails("run", "are whole")
+    assert run_command(["verify", str(tmp_path / "run")]) == 0
+    written = [file.read_text() for file in (tmp_path / "run").rglob("*.json*")]
+    assert "jaxlm-test-" not in "".join([*messages, *written, *capsys.readouterr()])
