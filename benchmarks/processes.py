@@ -60,7 +60,7 @@ class Trainers:
         if self.processes[index].is_alive():
             os.kill(self.processes[index].pid, number)
 
-    def until(self, holds: Callable[[], object], seconds: float = 180) -> bool:
+    def until(self, holds: Callable[[], object], seconds: float = 120) -> bool:
         """False if they end first."""
         deadline = time.monotonic() + seconds
         while not holds():
@@ -72,7 +72,7 @@ class Trainers:
             time.sleep(0.003)
         return True
 
-    def wait(self, seconds: float = 180) -> list[int | None]:
+    def wait(self, seconds: float = 120) -> list[int | None]:
         """Their statuses. None is for one that had to be killed."""
         deadline = time.monotonic() + seconds
         for process in self.processes:

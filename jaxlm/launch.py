@@ -46,7 +46,8 @@ class Run:
     """A run that is ready to begin. Making one checks the input and compiles nothing. Its folder must be held."""
 
     def __init__(self, config: Config, workdir: Path, peers: Peers) -> None:
-        use_compile_cache()
+        if peers.count == 1:  # hosts hang if some load a program and others compile it
+            use_compile_cache()
         self.workdir, self.peers, self.devices = workdir, peers, all_devices()
         self.check_hosts(config)
         hardware = hardware_of(self.devices)

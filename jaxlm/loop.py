@@ -60,6 +60,7 @@ def train_to_the_end(run: Run, requests: StopRequests) -> Outcome:
     file = MetricsFile(run.workdir, run.start if run.stored else None) if peers.is_first else None
     recorder, stopper = Recorder(run.config, file, run.peak_tokens_per_second()), Stopper(run.config, peers, requests)
     with contextlib.closing(recorder):
+        peers.moved_on()
         report_start(run, recorder)
         if run.mirror:
             run.mirror.start()

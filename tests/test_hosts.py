@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -51,7 +52,8 @@ def test_two_and_four_processes_match_one_and_resume_from_one_another(corpus, tm
         assert run.wait() == [0] * count, run.said()
         if count > 1:
             assert "below cluster.min_bandwidth" in run.said()
-            assert {line for line in run.said(1).splitlines() if "Gloo" not in line} == {f"rows {4 // count}"}
+            assert set(re.findall(r"rows (\d)", run.said(1))) == {str(4 // count)}
+            assert "tokens/s" not in run.said(1)
     for key in ("loss", "grad_norm", "eval_loss"):
         assert_close(*([row[key] for row in rows(tmp_path / name, key)] for name in ("many", "one")), 1e-5)
     many, one = (stored_arrays(tmp_path / name, 6) for name in ("many", "one"))
@@ -90,7 +92,7 @@ def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid
 
 @pytest.mark.slow
 def test_a_peer_that_hangs_on_its_data_is_named(tmp_path):
-    run = Trainers(tmp_path / "run", [*ENDLESS, "--config.cluster.stall_timeout=8"], 2, prelude={1: HANGS_ON_ITS_DATA})
+    run = Trainers(tmp_path / "run", [*ENDLESS, "--config.cluster.stall_timeout=15"], 2, prelude={1: HANGS_ON_ITS_DATA})
     assert run.wait(120) == [1, 1]
     assert all("(cluster.stall_timeout). Process 1 on" in run.said(i) for i in (0, 1))
 

@@ -57,6 +57,7 @@ def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
         log.warning(f"{FAMILIES[kind].title} cannot state model.{' or model.'.join(lost)}, which only training uses.")
     # Left unstated, these would be the family's defaults: ids of some other tokenizer.
     ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    ids |= {key: saved.generation[key] for key in ids if key in saved.generation}
     texts = {}
     if saved.data.tokenizer is None:
         log.warning(f"{saved.name} has no tokenizer, so the export has none. To add one, give --tokenizer=NAME.")
@@ -65,11 +66,13 @@ def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
         texts = tokenizer_files(tokenizer, saved.data.chat_template)
         end_of_turn = ChatEncoder(tokenizer, saved.data.chat_template).end_of_turn()
         ends = list(dict.fromkeys(saved.end_ids or (tokenizer.eod, *end_of_turn)))
-        start = tokenizer.special.get(named_tokens(tokenizer).get("bos_token", ""))
-        ids.update(bos_token_id=start, eos_token_id=ends if len(ends) > 1 else ends[0])
+        for key in ("bos_token", "pad_token"):
+            ids[f"{key}_id"] = tokenizer.special.get(named_tokens(tokenizer).get(key, ""), ids[f"{key}_id"])
+        ids["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    generation = {key: x for key, x in {**saved.generation, **ids}.items() if x is not None and key[0] != "_"}
     return texts | {
         "config.json": json.dumps(settings | ids | {"dtype": dtype, "torch_dtype": dtype}, indent=2),
-        "generation_config.json": json.dumps({key: i for key, i in ids.items() if i is not None}, indent=2),
+        "generation_config.json": json.dumps(generation, indent=2),
     }
 
 

@@ -16,6 +16,7 @@ from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.model import ROTARY_KEYS, TRAINING_KEYS, resolve_model
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, DataConfig, ModelConfig
+from jaxlm.config.sources import uses_builtin
 from jaxlm.data.files import warn_once
 from jaxlm.data.tokenizer import load_tokenizer
 from jaxlm.model.params import Params
@@ -41,7 +42,7 @@ def with_own_checkpoint(config: Config, checkpoint: Path, stored: Mapping[str, A
                 and replace(saved, data=before).tokenizer().fingerprint == saved.tokenizer().fingerprint
             )
             saved = replace(saved, data=before) if same else saved
-    return taken_from(replace(saved, name=config.train.init_from), config)
+    return taken_from(saved, config)
 
 
 def taken_from(saved: SavedModel, config: Config) -> Config:
@@ -52,7 +53,8 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
         key for key in own if key not in (*TRAINING_KEYS, *kept) and own[key] not in (source[key], default[key])
     ]
     # A longer context often comes with another rotation. In a config for some other model, it is that model's.
-    if set(differing) <= set(ROTARY_KEYS):
+    if differing and set(differing) <= set(ROTARY_KEYS):
+        warn_once(f"model.{' and model.'.join(differing)} is the config's, and differs from that of {saved.name}.")
         kept, differing = kept | {key: own[key] for key in differing}, []
     replaced = [f"model.{key}" for key in differing]
 
@@ -60,6 +62,12 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
     if theirs.tokenizer and not has_vocabulary_of(data, saved):
         replaced += ["data.tokenizer"] * bool(data.tokenizer)
         data = replace(data, tokenizer=theirs.tokenizer, eod_token=data.eod_token or theirs.eod_token)
+    is_bytes = data.tokenizer == "bytes" or (data.tokenizer is None and uses_builtin(config))
+    if is_bytes and saved.family and not theirs.tokenizer:
+        raise ConfigError(
+            f"{saved.name} has no tokenizer.json, and bytes are not its tokens. Set data.tokenizer to its tokenizer. "
+            "transformers makes that file: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
+        )
     if data.tokenizer == theirs.tokenizer:
         data = replace(data, chat_template=data.chat_template or theirs.chat_template)
     if replaced:

@@ -22,7 +22,7 @@ from jaxlm.data.batches import TrainingBatches
 KINDS = {
     "silent": r"train\.stop_at|resume\..*",
     "harmless": r"(mesh|checkpoint|stop|cluster|eval|compiler|trace)\..*"
-    r"|train\.(micro_batch|remat|loss_chunk|log_every|init_from)|model\.(scan_layers|attention|documents_per_row)"
+    r"|train\.(micro_batch|remat|loss_chunk|log_every)|model\.(scan_layers|attention|documents_per_row)"
     r"|guards\.(rollback_after|max_rollbacks|replica_check_every)|stages\.\d+\.name",
     # These are judged by the tokens that they give.
     "files": r"(stages\.\d+\.)?data\.(train|eval|eval_sets.*|mixture\.\d+\.(name|path|text_field)|tokenizer|eod_token"

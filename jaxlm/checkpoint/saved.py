@@ -1,13 +1,13 @@
 """A model that someone has saved: a run, one of its checkpoints, a Hugging Face folder or a hub name."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from jaxlm.checkpoint.hub_weights import HubWeights
+from jaxlm.checkpoint.hub_weights import INDEX, SINGLE, HubWeights
 from jaxlm.checkpoint.integrity import NOTE, Damaged, read_note, steps_in, verified
 from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
 from jaxlm.config.errors import ConfigError, DataError
@@ -34,10 +34,16 @@ class Weights(Protocol):
 class SavedModel:
     name: str
     model: ModelConfig
-    data: DataConfig  # its tokenizer, end token, chat template and sequence length
+    data: DataConfig  # its tokenizer, end token, chat template, and the form of its sequences
     weights: Callable[[], Weights]  # may download
     family: str | None = None
-    end_ids: tuple[int, ...] = ()  # those that its own files say end a generation
+    generation: Mapping[str, Any] = field(default_factory=dict)  # as in generation_config.json
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """Those that its own files say end a generation."""
+        ends = self.generation.get("eos_token_id")
+        return tuple(i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int))
 
     def tokenizer(self) -> Tokenizer:
         if self.data.tokenizer is None:
@@ -58,12 +64,14 @@ def open_model(name: str, tokenizer: str | None = None) -> SavedModel:
     path = Path(name).expanduser()
     if (path / NOTE).exists() or (path / "state").is_dir():
         saved = from_checkpoint(path)
-    elif (path / "checkpoints").is_dir() or (path / "run.json").exists():
+    elif path.name == "checkpoints" and (path.parent / "run.json").exists():
+        saved = from_checkpoint(newest_good(path.parent))
+    elif (path / "run.json").exists() or any(path.glob(f"checkpoints/*/{NOTE}")):
         saved = from_checkpoint(newest_good(path))
     else:
         saved = from_hugging_face(name)
     if tokenizer:
-        saved = replace(saved, data=DataConfig(tokenizer=tokenizer, seq_len=saved.data.seq_len))
+        saved = replace(saved, data=replace(saved.data, tokenizer=tokenizer, eod_token=None, chat_template=None))
     return saved
 
 
@@ -94,14 +102,17 @@ def from_checkpoint(folder: Path) -> SavedModel:
 
     config, copy = checked(read_note(folder)["config"]), folder.resolve().parent.parent / TOKENIZER_FOLDER
     own = config.data
+    kept = {key: getattr(own, key) for key in ("seq_len", "isolate_documents", "reset_positions", "mask_eod_loss")}
     data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
-    data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, seq_len=own.seq_len)
+    data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, **kept)
     return SavedModel(str(folder), config.model, data, weights)
 
 
 def from_hugging_face(name: str) -> SavedModel:
     path = Path(name).expanduser()
-    if path.is_file():  # such as its config.json or its weights
+    if path.is_file():
+        if path.name not in ("config.json", SINGLE, INDEX):
+            raise DataError(f"{name} is one file. Give the folder that holds config.json and {SINGLE}, or its shards.")
         name = str(path.absolute().parent)
     if (file := find_file(name, "config.json", "model")) is None:
         raise DataError(f"{name} has no config.json and no checkpoints. Give {WAYS_TO_NAME['model']}.")
@@ -109,8 +120,8 @@ def from_hugging_face(name: str) -> SavedModel:
     model, account = read_config(settings, file if is_local(name) else name)
     for warning in account.warnings:
         warn_once(warning)
-    generation = find_file(name, "generation_config.json", "model")
-    ends: Any = (read_json(generation) if generation else settings).get("eos_token_id")
-    ends = tuple(i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int))
+    own = find_file(name, "generation_config.json", "model")
+    ids = {key: i for key, i in settings.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    generation = {key: x for key, x in (ids | (read_json(own) if own else {})).items() if x is not None}
     data, kind = replace(settings_for(name), seq_len=min(model.max_positions, LONGEST_ASSUMED)), settings["model_type"]
-    return SavedModel(name, model, data, lambda: HubWeights(name, model, FAMILIES[kind]), kind, ends)
+    return SavedModel(name, model, data, lambda: HubWeights(name, model, FAMILIES[kind]), kind, generation)

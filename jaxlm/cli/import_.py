@@ -40,13 +40,17 @@ def run(args: argparse.Namespace) -> None:
     if (file := find_file(args.source, "config.json", "model")) is None:
         raise DataError(f"{args.source} has no config.json. Give a hub name, a config.json or its folder.")
     model, account = read_config(read_json(file), file if is_local(args.source) else args.source)
-    if not is_local(args.source) or Path(args.source).expanduser().joinpath("tokenizer.json").exists():
-        account.values["data.tokenizer"] = args.source
+    if not is_local(args.source) or file.with_name("tokenizer.json").exists():
+        account.values["data.tokenizer"] = str(file.parent) if is_local(args.source) else args.source
 
     base = parse_section(Config, load_config(args.config)) if args.config else Config()
     if "data.seq_len" not in args.overrides:
         length = base.data.seq_len if args.config else min(model.max_positions, LONGEST_ASSUMED)
         account.assume("data.seq_len", length, "The source gives no length to train at.")
+    if base.data.tokenizer and "data.tokenizer" not in account.values:
+        account.assume("data.tokenizer", base.data.tokenizer, "The source has none, so this is the base's.")
+    if base.train.init_from:
+        account.assume("train.init_from", args.source, "The base starts from weights, so these are the source's.")
     # The source states the whole architecture, so the base keeps only its choices of how to train it.
     blank = {key: getattr(ModelConfig, key) for key in vars(model) if key not in (*TRAINING_KEYS, "rope_scaling")}
     blank["rope_scaling"] = vars(ModelConfig.rope_scaling)
@@ -66,4 +70,5 @@ def run(args: argparse.Namespace) -> None:
         print(f"{'assumed':<12}{each['key']} = {each['value']}: {each['note']}")
     for warning in account.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
-    print(f"Wrote {out}. It trains from scratch; to start from a model's weights, set train.init_from.")
+    hint = " It trains from scratch; to start from a model's weights, set train.init_from."
+    print(f"Wrote {out}.{'' if config.train.init_from else hint}")

@@ -59,7 +59,9 @@ def hub_file(repo: str, filename: str, kind: str) -> Path | None:
     except (errors.HfHubHTTPError, OSError) as error:
         # A mirror answers a plain 404 for a missing file, and offline there is only what the cache holds.
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if filename != MAIN_FILE[kind] and (status == 404 or constants.HF_HUB_OFFLINE):
+        if filename != MAIN_FILE[kind] and (
+            status == 404 or (constants.HF_HUB_OFFLINE and "safetensors." not in filename)
+        ):
             return None
         answer = f"the hub answered {status}" if status else "the hub cannot be reached, and the cache lacks it"
         reason = f"for {filename} {answer}. Check the name, or give a local folder"

@@ -84,6 +84,8 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
     account.values |= {f"model.{key}": value for key, value in family.fixed.items()}
     for key, (_, *ours) in family.keys.items():
         value = settings[key]
+        if value is None and ours[0] in ("vocab_size", "max_positions"):
+            raise ConfigError(f"{source} has null for {key}. Give the number.")
         if ours == ["activation"] and (value := ACTIVATIONS.get(str(value))) is None:
             raise unsupported(source, key, settings[key], f"It has {either(ACTIVATIONS)}.")
         for name in ours:
@@ -113,7 +115,9 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
 
 
 def note_other(account: Account, family: Family, key: str, value: Any, source: object) -> None:
-    only = {"partial_rotary_factor": 1, **family.only}
+    only = {"partial_rotary_factor": 1, "is_causal": True, **family.only}
+    if key == "layer_types" and isinstance(value, list) and "sliding_window" not in family.keys:
+        only[key] = ["full_attention"] * len(value)
     if key in only and value != only[key]:
         raise unsupported(source, key, value, f"For {family.title} it has only {only[key]}.")
     if key in only:

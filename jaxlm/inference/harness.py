@@ -10,6 +10,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.schema import ModelConfig
 from jaxlm.data.tokenizer import Tokenizer, named_tokens
 from jaxlm.inference.engine import Engine
 from jaxlm.inference.generation import Generator, Sampling
@@ -20,12 +21,19 @@ NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1.0}
 
 
 class Model(TemplateLM):
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, end_ids: tuple[int, ...] = ()) -> None:
+    """Until it is given an engine it only checks the requests, and its answers are blank."""
+
+    def __init__(self, model: ModelConfig, tokenizer: Tokenizer, end_ids: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.scorer, self.generator, self.codec = Scorer(engine), Generator(engine), tokenizer
-        self.max_length, self.end_ids = engine.config.max_positions, {tokenizer.eod, *end_ids}
-        self.vocab_size = engine.config.vocab_size
+        self.codec, self.end_ids = tokenizer, {tokenizer.eod, *end_ids}
+        self.max_length, self.vocab_size = model.max_positions, model.vocab_size
+        self.scorer: Scorer | None = None
+        self.generator: Generator | None = None
         self.encoded: dict[str, np.ndarray] = {}  # a run evaluates many times, and tokenizes once
+
+    def on(self, engine: Engine) -> "Model":
+        self.scorer, self.generator = Scorer(engine), Generator(engine)
+        return self
 
     @property
     def eot_token_id(self) -> int:
@@ -55,7 +63,7 @@ class Model(TemplateLM):
                     f"{self.max_length:,}. Choose another task, or a longer model.max_positions."
                 )
             pairs.append(((context or [self.prefix_token_id])[len(continuation) - self.max_length - 1 :], continuation))
-        return self.scorer.score(pairs)
+        return self.scorer.score(pairs) if self.scorer else [(0.0, False)] * len(pairs)
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
         windows = [
@@ -97,5 +105,7 @@ class Model(TemplateLM):
             return ids[-1] in end_ids or any(stop in text for stop in stops)
 
         prompts = [self.tok_encode(text)[limit - self.max_length :] or [self.prefix_token_id] for text in contexts]
+        if self.generator is None:
+            return [""] * len(prompts)
         results = self.generator.generate(prompts, [limit] * len(prompts), has_ended, sampling, SEED)
         return [postprocess_generated_text(self.codec.decode(np.array(ids)), stops, None) for ids in results]

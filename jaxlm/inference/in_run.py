@@ -8,9 +8,13 @@ from jaxlm.data.held_out import held_out_batches
 from jaxlm.data.sources import Sources
 from jaxlm.inference.engine import Engine
 from jaxlm.inference.held_out import held_out_loss
-from jaxlm.inference.tasks import Tasks
+from jaxlm.inference.tasks import Scores, Tasks
 from jaxlm.step.compile import jit_eval_step
 from jaxlm.step.state import Setup, TrainState
+
+
+def named(scores: Scores) -> dict[str, float]:
+    return {f"tasks/{task}/{key}": x for task, each in scores.items() for key, x in each.items()}
 
 
 class Evaluation:
@@ -21,6 +25,11 @@ class Evaluation:
         self.tokenizer = sources.any_tokenizer()
         if self.tasks and self.tokenizer is None:
             raise ConfigError("eval.tasks are text, and need a tokenizer. Set data.tokenizer to that of the data.")
+        if self.tasks and self.tokenizer:
+            from jaxlm.inference.harness import Model
+
+            self.model = Model(config.model, self.tokenizer)
+            self.task_metrics = set(named(self.tasks.score(self.model)))  # a task that cannot run fails now
 
     def __bool__(self) -> bool:
         return bool(self.held_out or self.tasks)
@@ -33,21 +42,16 @@ class Evaluation:
         """As far as can be told before the first evaluation."""
         kind, *names = metric.split("/")
         if kind == "tasks":
-            return bool(
-                self.tasks and names and names[0] in (*self.tasks.loaded["tasks"], *self.tasks.loaded["groups"])
-            )
+            return bool(self.tasks) and metric in self.task_metrics
         return bool(self.held_out) and (not names or (self.by_name and names[0] in self.held_out))
 
     def start(self, setup: Setup) -> None:
         """Once the micro-batch is settled."""
         self.eval_step, config = jit_eval_step(setup), setup.config
-        if self.tasks and self.tokenizer:
-            from jaxlm.inference.harness import Model
-
-            self.engine = Engine(
-                config.model, config.precision.compute, list(setup.mesh.devices.flat), config.mesh.tensor
-            )
-            self.model = Model(self.engine, self.tokenizer)
+        if self.tasks:
+            devices = list(setup.mesh.devices.flat)
+            self.engine = Engine(config.model, config.precision.compute, devices, config.mesh.tensor)
+            self.model.on(self.engine)
 
     def __call__(self, state: TrainState) -> dict[str, float]:
         began = time.perf_counter()
@@ -55,8 +59,7 @@ class Evaluation:
         if self.tasks:
             tasks_began = time.perf_counter()
             self.engine.load(state.params.items())
-            scores = self.tasks.score(self.model)
+            metrics |= named(self.tasks.score(self.model))
             self.engine.weights.clear()  # the next step needs the room
-            metrics |= {f"tasks/{task}/{key}": x for task, each in scores.items() for key, x in each.items()}
             metrics["tasks_seconds"] = time.perf_counter() - tasks_began
         return metrics | {"eval_seconds": time.perf_counter() - began}

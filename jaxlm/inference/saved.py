@@ -13,8 +13,9 @@ from jaxlm.config.errors import ConfigError
 from jaxlm.config.load import override
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config
-from jaxlm.data.files import find_files, is_index
+from jaxlm.data.files import find_files, is_index, warn_once
 from jaxlm.data.held_out import held_out_batches
+from jaxlm.data.packing import PackedConversations
 from jaxlm.data.sources import Sources
 from jaxlm.inference.engine import Engine, least_tensor_split
 from jaxlm.inference.held_out import totals
@@ -56,9 +57,15 @@ def file_loss(
     config = resolve(override(Config(model=model, data=data), settings))
     (batches,), setup = held_out_batches(Sources(config)).values(), Setup(config, devices)
 
+    if length > saved.model.max_positions:
+        warn_once(f"--seq_len ({length:,}) passes the model's context of {saved.model.max_positions:,}.")
+    cut = batches.samples.cut if isinstance(batches.samples, PackedConversations) else 0
+    if cut:
+        warn_once(f"{cut:,} conversations are cut at {length:,} tokens, and their ends do not count. Raise --seq_len.")
     unused: Any = None
     state = TrainState(unused, load_params(saved.weights(), setup.layout.stored, config), unused, unused, unused)
     nats, tokens, text_bytes = totals(jit_eval_step(setup), state, batches)
     loss = nats / tokens if tokens else math.nan
     result = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": round(tokens)}
+    result |= {"cut_conversations": cut} if cut else {}
     return result | ({"bits_per_byte": nats / math.log(2) / text_bytes, "bytes": text_bytes} if text_bytes else {})

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlm.config.errors import ConfigError, DataError, did_you_mean
 from jaxlm.config.schema import EvalConfig
+from jaxlm.data.files import warn_once
 
 Scores = dict[str, dict[str, float]]  # by task, then by metric
 
@@ -67,6 +69,8 @@ class Tasks:
             if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
                 raise ConfigError(f"The task {name} runs generated code or needs images. Export the model for that.")
             own = task.get_config("num_fewshot")
+            if own == 0 and config.fewshot:
+                warn_once(f"The task {name} is defined with no solved examples, so it gets none.")
             task.set_config("num_fewshot", (own or 0) if config.fewshot is None or own == 0 else config.fewshot)
 
     def score(self, model: Any) -> Scores:
@@ -74,8 +78,16 @@ class Tasks:
 
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(1234)  # the same examples in each evaluation
-        with as_lm_eval_runs():
-            outcome: Any = evaluate(model, self.loaded, limit=self.limit, bootstrap_iters=0, log_samples=False)
+        try:
+            with as_lm_eval_runs():
+                outcome: Any = evaluate(model, self.loaded, limit=self.limit, bootstrap_iters=0, log_samples=False)
+        except Exception as error:
+            if isinstance(error, ConfigError | jax.errors.JaxRuntimeError):
+                raise
+            raise DataError(
+                f"lm-eval cannot run {', '.join(self.loaded['tasks'])[:200]}: {type(error).__name__}: "
+                f"{str(error)[:500]}\nCheck the task's file, and that it has enough examples for the few shots."
+            ) from error
         return {
             task: {key.removesuffix(",none"): float(x) for key, x in metrics.items() if is_score(key, x)}
             for task, metrics in outcome["results"].items()

@@ -1,9 +1,11 @@
 """Starts JAX on many hosts, and checks that they belong together."""
 
+import atexit
 import contextlib
 import os
 import socket
 import statistics
+import subprocess
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config.errors import ConfigError, DataError, Interrupted, RunError, exit_status
@@ -68,6 +71,18 @@ def start_jax(place: Place, peers: Peers, config: ClusterConfig) -> None:
         initialization_timeout=round(config.start_timeout) + 10,
         heartbeat_timeout_seconds=round(2 * config.peer_timeout) + 60,  # after ours
     )
+    peers.first(lambda: keep_open_after_death(port))
+
+
+def keep_open_after_death(port: int) -> None:
+    """JAX aborts a process the moment that its coordinator hangs up, before it could say what happened.
+
+    So a child holds those connections too, until a few seconds after this process has gone.
+    """
+    descriptors = [each.fd for each in psutil.Process().net_connections() if each.raddr and each.laddr.port == port]
+    quiet: dict[str, Any] = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
+    child = subprocess.Popen(["sh", "-c", "read _; sleep 3"], stdin=subprocess.PIPE, pass_fds=descriptors, **quiet)
+    atexit.register(lambda: child)  # its pipe must stay open until then
 
 
 def own_gpus(peers: Peers) -> list[int] | None:

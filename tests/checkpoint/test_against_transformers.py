@@ -139,7 +139,10 @@ def test_each_kind_of_request_gets_the_answers_of_lm_evals_own_back_end(tmp_path
     names, outcomes = ("choose", "cloze", "roll", "write"), []
     tasks = Tasks(EvalConfig(tasks=names, include_path=write_tasks(tmp_path), fewshot=5))  # past the context of 64
     tasks.loaded["tasks"]["roll"].set_config("num_fewshot", 0)
-    for model in (Model(load_engine(saved, "float32"), saved.tokenizer()), HFLM(folder, dtype="float32", device="cpu")):
+    for model in (
+        Model(saved.model, saved.tokenizer()).on(load_engine(saved, "float32")),
+        HFLM(folder, dtype="float32", device="cpu"),
+    ):
         scores = tasks.score(model)
         outcomes.append((scores, {n: [r.resps[0] for r in t.instances] for n, t in tasks.loaded["tasks"].items()}))
     (scores, answers), (their_scores, their_answers) = outcomes

@@ -117,6 +117,15 @@ def test_bfloat16_is_rounded_to_nearest_and_a_model_may_lack_a_tokenizer(tmp_pat
         open_model(str(tmp_path / "out")).tokenizer()
 
 
+def test_a_sources_generation_settings_are_exported_and_a_stray_file_is_no_model(tmp_path):
+    settings = dict(eos_token_id=[256, 7], pad_token_id=3, do_sample=True, top_p=0.9)
+    export(replace(random_model("llama"), generation=settings), tmp_path, "float32")
+    assert open_model(str(tmp_path)).generation == settings
+    (tmp_path / "other.safetensors").touch()
+    with pytest.raises(DataError, match="is one file"):
+        open_model(str(tmp_path / "other.safetensors"))
+
+
 def test_the_exported_byte_tokenizer_gives_bytes(tmp_path):
     text = "".join(map(chr, range(0x250))) + " 日本 🙂\r\n"
     tokenizer = load_tokenizer(exported("llama", tmp_path / "out"))

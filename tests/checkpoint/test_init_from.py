@@ -25,6 +25,13 @@ def test_the_source_gives_the_model_and_tokenizer_and_the_config_keeps_how_to_tr
     assert (config.model.z_loss, config.model.attention_dropout) == (0.1, 0.1)
 
 
+def test_bytes_are_never_taken_for_a_sources_missing_tokenizer(tmp_path):
+    source = exported("gpt2", tmp_path / "m")
+    (tmp_path / "m/tokenizer.json").unlink()
+    with pytest.raises(jaxlm.ConfigError, match="bytes are not its tokens"):
+        jaxlm.init_state(starting_from(source, data=dict(train="builtin")))
+
+
 def test_a_longer_context_may_come_with_another_rotation(tmp_path):
     config = jaxlm.default_config()
     config.train.init_from, config.data.seq_len, config.model.rope_theta = exported("mistral", tmp_path / "m"), 200, 1e6

@@ -33,6 +33,8 @@ def test_a_public_config_imports_with_its_published_size(name, shared, tmp_path,
         (dict(quantization_config=dict(bits=4)), "sets quantization_config"),
         (dict(auto_map={"AutoModelForCausalLM": "own.Model"}), "never runs"),
         (dict(model_type="gpt2", scale_attn_by_inverse_layer_idx=True), "sets scale_attn_by_inverse_layer_idx"),
+        (dict(is_causal=False), "sets is_causal"),
+        (dict(vocab_size=None), "null for vocab_size"),
         (dict(hidden_size="wide"), "at hidden_size"),
     ],
 )

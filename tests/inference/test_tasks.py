@@ -36,8 +36,16 @@ def test_tasks_in_a_run_change_nothing_are_tokenized_once_and_equal_the_commands
     assert len(scores) == 6
 
 
-def test_a_misspelt_task_fails_before_training(tmp_path):
-    config = tiny(data=dict(tokenizer="bytes"), eval=dict(tasks="hellaswog"))
-    with pytest.raises(jaxlm.ConfigError, match=r"no task hellaswog\. Did you mean hellaswag"):
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (dict(tasks="hellaswog"), r"no task hellaswog\. Did you mean hellaswag"),
+        (dict(tasks="write"), "generates up to 9 tokens, and the model's context is 8"),
+        (dict(tasks="choose", fewshot=99), "lm-eval cannot run choose"),
+    ],
+)
+def test_a_task_that_cannot_run_fails_before_training(settings, message, tmp_path):
+    config = tiny(data=dict(tokenizer="bytes", seq_len=8), eval=dict(include_path=write_tasks(tmp_path), **settings))
+    with pytest.raises((jaxlm.ConfigError, jaxlm.DataError), match=message):
         jaxlm.train(config, tmp_path / "run")
-    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+    assert not (tmp_path / "run").exists()
