@@ -1,10 +1,10 @@
 """Everything before the first step: the checks, the checkpoint to go on from, the run folder and the compile."""
 
 import dataclasses
+import functools
 import logging
 import uuid
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jaxlm.checkpoint.saved import open_model
 from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.layouts import describe_mesh
+from jaxlm.config.load import checked
 from jaxlm.config.safeguards import TRAINING_METRICS, watched_metrics
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import uses_builtin
@@ -37,6 +39,7 @@ from jaxlm.plan.fit import compile_to_fit, may_fit, micro_batches, require_fit, 
 from jaxlm.plan.hardware import hardware_of
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
+from jaxlm.step.fp8_scales import init_scaling
 from jaxlm.step.state import Setup, TrainState
 
 log = logging.getLogger("jaxlm")
@@ -114,7 +117,7 @@ class Run:
     def sized(self, config: Config) -> Config:
         """On the same mesh an unset micro-batch stays what it was, since another would round differently."""
         before = self.stored["config"] if self.stored else {}
-        if self.chooses_micro_batch and before.get("mesh") == dataclasses.asdict(config.mesh):
+        if self.chooses_micro_batch and before.get("mesh") == config_json(config)["mesh"]:
             same = (each for each in micro_batches(config) if each.train.micro_batch == before["train"]["micro_batch"])
             config = next((each for each in same if may_fit(each, self.hardware)), config)
         return with_micro_batch(config, self.hardware)
@@ -162,7 +165,7 @@ class Run:
         return step
 
     def introduce(self) -> None:
-        config, mesh = self.config, self.config.mesh
+        config = self.config
         log.info(
             f"Training {count_parameters(config.model):,} parameters for {config.train.steps:,} steps of "
             f"{config.train.global_batch} x {config.data.seq_len:,} tokens, in {self.workdir}."
@@ -183,10 +186,7 @@ class Run:
             log.info("checkpoint.every is 0, so the run's end is not saved.")
         for warning in speed_warnings(config, self.hardware):
             log.warning(warning)
-        log.info(
-            f"Compiling for {len(self.devices)} {self.hardware.name}: "
-            f"data {mesh.data} x tensor {mesh.tensor}, ZeRO-{mesh.zero}."
-        )
+        log.info(f"Compiling for {len(self.devices)} {self.hardware.name}: {describe_mesh(config.mesh)}.")
 
     def first_state(self) -> TrainState:
         if self.stored:
@@ -198,16 +198,18 @@ class Run:
         return self.setup.init_state()
 
     def restored_state(self, stored: Note) -> TrainState:
-        abstract: Any = self.setup.abstract_state()
-        window, everywhere = stored["config"]["guards"]["window"], replicated(self.setup.mesh)
-        losses = jax.ShapeDtypeStruct((window,), jnp.float32, sharding=everywhere)
-        state = self.store.restore(stored["step"], abstract.replace(guard=abstract.guard._replace(losses=losses)))
-        if window == self.config.guards.window:
-            return state
-        empty = jax.jit(
-            lambda: dict(losses=jnp.zeros(self.config.guards.window), accepted=jnp.int32(0)), out_shardings=everywhere
-        )
-        return state.replace(guard=state.guard._replace(**empty()))
+        """The guards' window and FP8's scales start afresh if their shapes have changed."""
+        precision, guards = (getattr(checked(stored["config"]), name) for name in ("precision", "guards"))
+        precision = dataclasses.replace(self.config.precision, fp8=precision.fp8, fp8_scaling=precision.fp8_scaling)
+        before = Setup(dataclasses.replace(self.config, precision=precision, guards=guards), self.devices)
+        state, now = self.store.restore(stored["step"], before.abstract_state()), self.config
+        fresh = functools.partial(jax.jit, out_shardings=replicated(self.setup.mesh))
+        if guards.window != now.guards.window:
+            empty = fresh(lambda: dict(losses=jnp.zeros(now.guards.window), accepted=jnp.int32(0)))()
+            state = state.replace(guard=state.guard._replace(**empty))
+        if precision != now.precision:
+            state = state.replace(fp8=fresh(lambda: init_scaling(now, self.setup.layout.products))())
+        return state
 
     def peak_tokens_per_second(self) -> float | None:
         peak = self.hardware.peak_flops

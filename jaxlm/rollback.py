@@ -44,9 +44,8 @@ def roll_back(run: Run, fault: Fault, recorder: Recorder) -> None:
 
     def record() -> None:
         if stored:  # so that a crash does not lead into the same fault again
-            own = run.note(target)
-            own["config"]["guards"]["window"] = stored["config"]["guards"]["window"]  # the size of a stored array
-            write_note(run.store.path(target), stored | own)
+            own = {key: value for key, value in run.note(target).items() if key in ("data", "used", "history")}
+            write_note(run.store.path(target), stored | own)  # its config still describes its arrays
         recovery.clear_after(target)
         run.write_record()
         run.store.on_change()

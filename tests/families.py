@@ -19,6 +19,7 @@ CLASSIC = dict(norm="layer", gated_mlp=False, kv_heads=4, **BIASES)
 OPTIONS = {
     "llama": dict(tie_embeddings=True, rope_scaling=dict(factor=8, original_length=16), head_dim=6, **BIASES),
     "mistral": dict(sliding_window=5),
+    "mixtral": dict(moe=dict(experts=3, top_k=2)),
     "qwen2": dict(qkv_bias=True, sliding_window=7, full_attention_layers=1),
     "qwen3": dict(qk_norm=True, head_dim=12, rope_theta=5e5),
     "gpt_neox": dict(activation="gelu", parallel_residual=True, rotary_fraction=0.4, **CLASSIC),
@@ -59,7 +60,12 @@ def logits_of(name, tokens):
     config = tiny(train=dict(init_from=str(name)), model=dict(vocab_size=None))
     params = jaxlm.init_state(config, jax.devices()[:1]).params
     objective = CausalLM(
-        checked(tiny(model=vars(model := open_model(str(name)).model) | dict(rope_scaling=vars(model.rope_scaling)))),
+        checked(
+            tiny(
+                model=vars(model := open_model(str(name)).model)
+                | dict(rope_scaling=vars(model.rope_scaling), moe=vars(model.moe))
+            )
+        ),
         "cpu",
     )
     return np.asarray(jax.jit(objective.logits)(params, {"inputs": np.asarray(tokens, np.int32)}))

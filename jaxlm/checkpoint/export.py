@@ -55,6 +55,8 @@ def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
     back = read_config(settings, kind)[0]
     if lost := [key for key in DROPOUT_KEYS if (getattr(back, key) or 0) != (getattr(saved.model, key) or 0)]:
         log.warning(f"{FAMILIES[kind].title} cannot state model.{' or model.'.join(lost)}, which only training uses.")
+    if saved.model.moe.capacity_factor:
+        log.warning("The model was trained with a capacity for its experts. In transformers it drops no token.")
     # Left unstated, these would be the family's defaults: ids of some other tokenizer.
     ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     ids |= {key: saved.generation[key] for key in ids if key in saved.generation}
@@ -95,7 +97,7 @@ def write_weights(folder: Path, naming: Naming, weights: Weights, dtype: np.dtyp
 
 def write_shard(file: Path, shard: list[str], naming: Naming, weights: Weights, dtype: np.dtype) -> None:
     tensors, waiting = {}, {}
-    for name, value in weights.read(part for tensor in shard for part in naming.parts[tensor]):
+    for name, value in unstacked(weights, naming, [part for tensor in shard for part in naming.parts[tensor]]):
         with np.errstate(over="ignore"):
             waiting[name] = value.astype(dtype, copy=False)
         if dtype == np.float16 and (np.isinf(waiting[name]) & np.isfinite(value)).any():
@@ -104,6 +106,12 @@ def write_shard(file: Path, shard: list[str], naming: Naming, weights: Weights, 
         if all(part in waiting for part in parts):
             tensors[tensor] = np.ascontiguousarray(naming.joined(tensor, [waiting.pop(part) for part in parts]))
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def unstacked(weights: Weights, naming: Naming, parts: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, value in weights.read(dict.fromkeys(part.partition("#")[0] for part in parts)):
+        pairs = zip(naming.stacks[name], value, strict=True) if name in naming.stacks else [(name, value)]
+        yield from (pair for pair in pairs if pair[0] in parts)
 
 
 def check_replaceable(out: Path) -> None:

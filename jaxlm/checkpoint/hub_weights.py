@@ -20,19 +20,28 @@ BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$
 
 
 class Naming:
-    """`parts` gives, for each of their tensors, the parameters of ours that it holds."""
+    """`parts` gives, for each of their tensors, the parameters of ours that it holds.
+
+    They keep each expert apart, so a stack of ours appears here as NAME#0, NAME#1 and so on.
+    """
 
     def __init__(self, model: ModelConfig, family: Family) -> None:
-        self.family, self.specs = family, specs_of(model)
+        self.family, specs = family, specs_of(model)
+        self.stacks = {n: [f"{n}#{i}" for i in range(s.shape[0])] for n, s in specs.items() if s.axes[0] == "experts"}
+        self.shapes = {
+            part: spec.shape[name in self.stacks :]
+            for name, spec in specs.items()
+            for part in self.stacks.get(name, [name])
+        }
         self.groups = model.heads if family.joined_by_head else 1
         self.parts: dict[str, list[str]] = {}
-        for name in sorted(self.specs, key=self.rank):
+        for name in sorted(self.shapes, key=self.rank):
             self.parts.setdefault(self.theirs(name), []).append(name)
 
     @staticmethod
     def pieces(name: str) -> tuple[str | None, str, str]:
         """The layer's number, the module and the parameter."""
-        (layer, module, leaf), *_ = re.findall(r"^(?:layers\.(\d+)\.)?(.+)\.(\w+)$", name)
+        (layer, module, leaf), *_ = re.findall(r"^(?:layers\.(\d+)\.)?(.+)\.(\w+)$", name.partition("#")[0])
         return layer or None, module, leaf
 
     def rank(self, name: str) -> tuple[int, int]:
@@ -42,13 +51,13 @@ class Naming:
     def theirs(self, name: str) -> str:
         (layer, module, leaf), names = self.pieces(name), self.family.names
         start = "" if module == "head" else self.family.prefix + (f"{names['layers']}.{layer}." if layer else "")
-        return f"{start}{names[module]}.{'weight' if leaf == 'gain' else leaf}"
+        return f"{start}{names[module].format(name.partition('#')[2])}.{'weight' if leaf == 'gain' else leaf}"
 
     def is_transposed(self, tensor: str) -> bool:
         return self.family.transposed and self.parts[tensor][0].startswith("layers.")
 
     def shape(self, tensor: str) -> tuple[int, ...]:
-        shapes = [self.specs[name].shape for name in self.parts[tensor]]
+        shapes = [self.shapes[name] for name in self.parts[tensor]]
         shape = (*shapes[0][:-1], sum(each[-1] for each in shapes))
         return shape[::-1] if self.is_transposed(tensor) else shape
 
@@ -63,7 +72,7 @@ class Naming:
     def split(self, tensor: str, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         x, names = x.T if self.is_transposed(tensor) else x, self.parts[tensor]
         values = np.split(x.reshape(*x.shape[:-1], self.groups, -1), len(names), -1) if len(names) > 1 else [x]
-        return ((name, value.reshape(self.specs[name].shape)) for name, value in zip(names, values, strict=True))
+        return ((name, value.reshape(self.shapes[name])) for name, value in zip(names, values, strict=True))
 
 
 def weight_files(name: str) -> list[Path]:
@@ -125,10 +134,12 @@ class HubWeights:
             return opened.get_tensor(stored)
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-        wanted = set(names)
-        for tensor, parts in self.naming.parts.items():
+        wanted, naming = set(names), self.naming
+        for tensor, parts in naming.parts.items():
             if wanted.intersection(parts):
-                yield from (pair for pair in self.naming.split(tensor, self.tensor(tensor)) if pair[0] in wanted)
+                yield from (pair for pair in naming.split(tensor, self.tensor(tensor)) if pair[0] in wanted)
+        for name in (name for name in naming.stacks if name in wanted):
+            yield name, np.stack([value for _, value in self.read(naming.stacks[name])])
 
 
 def header(file: Path) -> list[tuple[str, tuple[int, ...], str]]:

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 
 from jaxlm.checkpoint.saved import SavedModel, Weights, from_checkpoint, open_model
 from jaxlm.config.errors import ConfigError, DataError
-from jaxlm.config.model import ROTARY_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.model import MOE_TRAINING_KEYS, ROTARY_KEYS, TRAINING_KEYS, resolve_model
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, DataConfig, ModelConfig
 from jaxlm.config.sources import uses_builtin
@@ -48,6 +48,11 @@ def with_own_checkpoint(config: Config, checkpoint: Path, stored: Mapping[str, A
 def taken_from(saved: SavedModel, config: Config) -> Config:
     own, source, default = vars(config.model), vars(saved.model), vars(resolve_model(ModelConfig()))
     kept = {key: own[key] for key in TRAINING_KEYS if own[key] is not None}
+    if saved.model.moe.experts or not config.model.moe.experts:
+        training = {key: getattr(config.model.moe, key) for key in MOE_TRAINING_KEYS}
+        if saved.model.moe.reserved_expert:  # which needs some capacity
+            training["capacity_factor"] = training["capacity_factor"] or saved.model.moe.capacity_factor
+        kept["moe"] = replace(saved.model.moe, **training)
     kept["max_positions"] = max(own["max_positions"], source["max_positions"])
     differing = [
         key for key in own if key not in (*TRAINING_KEYS, *kept) and own[key] not in (source[key], default[key])
@@ -57,6 +62,7 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
         warn_once(f"model.{' and model.'.join(differing)} is the config's, and differs from that of {saved.name}.")
         kept, differing = kept | {key: own[key] for key in differing}, []
     replaced = [f"model.{key}" for key in differing]
+    replaced += ["model.moe"] * bool("moe" in kept and config.model.moe.experts and config.model.moe != kept["moe"])
 
     data, theirs = config.data, saved.data
     if theirs.tokenizer and not has_vocabulary_of(data, saved):

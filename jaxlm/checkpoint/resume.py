@@ -13,7 +13,7 @@ from jaxlm.checkpoint.run_folder import config_json
 from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.load import checked
-from jaxlm.config.model import DROPOUT_KEYS
+from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS
 from jaxlm.config.resolve import phases, resolve
 from jaxlm.config.schema import Config
 from jaxlm.data.batches import TrainingBatches
@@ -22,14 +22,14 @@ from jaxlm.data.batches import TrainingBatches
 KINDS = {
     "silent": r"train\.stop_at|resume\..*",
     "harmless": r"(mesh|checkpoint|stop|cluster|eval|compiler|trace)\..*"
-    r"|train\.(micro_batch|remat|loss_chunk|log_every)|model\.(scan_layers|attention|documents_per_row)"
+    r"|train\.(micro_batch|remat.*|offload_.*|loss_chunk|log_every)|model\.(scan_layers|attention|documents_per_row)"
     r"|guards\.(rollback_after|max_rollbacks|replica_check_every)|stages\.\d+\.name",
     # These are judged by the tokens that they give.
     "files": r"(stages\.\d+\.)?data\.(train|eval|eval_sets.*|mixture\.\d+\.(name|path|text_field)|tokenizer|eod_token"
     r"|chat_template|text_field|skip_bad_lines|split)",
     "length": r"train\.(steps|tokens|samples|epochs)",
     "schedule": r"optimizer\.lr|schedule\..*|stages\.\d+\.(steps|lr|schedule\..*)",
-    "alters": rf"model\.(z_loss|init_std|{'|'.join(DROPOUT_KEYS)})",
+    "alters": rf"model\.(z_loss|init_std|{'|'.join(DROPOUT_KEYS)}|moe\.({'|'.join(MOE_TRAINING_KEYS)}))",
     "model": r"objective|model\..*|optimizer\.name",
 }
 REORDERS = re.compile(r"(stages\.\d+\.)?data\.|train\.(global_batch|ramp|seed|loss_average)|stages\.\d+\.steps")

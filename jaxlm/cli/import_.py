@@ -52,8 +52,8 @@ def run(args: argparse.Namespace) -> None:
     if base.train.init_from:
         account.assume("train.init_from", args.source, "The base starts from weights, so these are the source's.")
     # The source states the whole architecture, so the base keeps only its choices of how to train it.
-    blank = {key: getattr(ModelConfig, key) for key in vars(model) if key not in (*TRAINING_KEYS, "rope_scaling")}
-    blank["rope_scaling"] = vars(ModelConfig.rope_scaling)
+    blank = {key: getattr(ModelConfig, key) for key in vars(model) if key not in TRAINING_KEYS}
+    blank |= {key: vars(blank[key]) for key in ("rope_scaling", "moe")}
     config = override(override(override(base, {"model": blank}), account.values), args.overrides)
     try:
         resolve(config)

@@ -3,51 +3,59 @@
 from dataclasses import replace
 
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
-from jaxlm.config.resolve import tensor_sizes
+from jaxlm.config.layouts import AXES, device_count, replicas, tensor_sizes
 from jaxlm.config.schema import Config
 
 
 def usable_meshes(config: Config, devices: int) -> list[tuple[int, int]]:
-    """Each (data, tensor) that uses all the devices and divides both the model and the batch."""
-    pairs = [(devices // tensor, tensor) for tensor in tensor_sizes(config.model) if devices % tensor == 0]
-    return [(data, tensor) for data, tensor in pairs if config.train.global_batch % data == 0]
+    """Each (data, tensor) that, with the other axes as they are, uses all the devices and divides model and batch."""
+    mesh = config.mesh
+    left, unused = divmod(devices, mesh.context * mesh.pipeline * mesh.expert)
+    tensors = (
+        t for t in tensor_sizes(config.model) if not (unused or left % t or config.model.heads % (t * mesh.context))
+    )
+    return [(left // t, t) for t in tensors if config.train.global_batch % (left // t * mesh.expert) == 0]
 
 
 def on_devices(config: Config, devices: int) -> Config:
     """The config with `mesh.data` filled in, once the mesh and the batch are known to suit the devices."""
-    mesh, batch, micro = config.mesh, config.train.global_batch, config.train.micro_batch
-    replicas = max(devices // mesh.tensor, 1) if mesh.data == -1 else mesh.data
+    given, batch, micro = config.mesh, config.train.global_batch, config.train.micro_batch
+    mesh = replace(given, data=max(devices // device_count(replace(given, data=1)), 1)) if given.data == -1 else given
     meshes = [f"--config.mesh.data={d} --config.mesh.tensor={t}" for d, t in usable_meshes(config, devices)]
-    if replicas * mesh.tensor != devices:
-        way_out = (
-            f"Use {either(meshes)}."
-            if meshes
-            else (
-                f"Set mesh.data to -1, mesh.tensor to 1 and train.global_batch to {nearest_multiples(batch, devices)}."
-            )
+    if device_count(mesh) != devices:
+        sizes = (
+            f"mesh.{axis} ({getattr(given, axis)})" for axis in AXES if axis in AXES[:2] or getattr(given, axis) > 1
         )
+        plain = f"Set mesh.data to -1, the product of the others to {either(divisors(devices))}"
+        plain += f", and train.global_batch to {nearest_multiples(batch, devices)}" * bool(batch % devices)
         raise ConfigError(
-            f"mesh.data ({mesh.data}) x mesh.tensor ({mesh.tensor}) does not match the number of devices "
-            f"({devices}). {way_out}"
+            f"{' x '.join(sizes)} does not match the number of devices ({devices}). "
+            + (f"Use {either(meshes)}." if meshes else f"{plain}.")
         )
-    if batch % replicas:
+    if mesh.data % (mesh.zero_group or 1):
         raise ConfigError(
-            f"train.global_batch ({batch}) is not a multiple of the {replicas} data-parallel replicas (mesh.data). "
-            f"Set train.global_batch to {nearest_multiples(batch, replicas * (micro or 1))}"
+            f"mesh.zero_group ({mesh.zero_group}) does not divide mesh.data ({mesh.data}). "
+            f"Set it to {either(divisors(mesh.data))}."
+        )
+    if batch % (count := replicas(mesh)):
+        raise ConfigError(
+            f"train.global_batch ({batch}) is not a multiple of the {count} data-parallel replicas "
+            f"(mesh.data{' x mesh.expert' * (mesh.expert > 1)}). "
+            f"Set train.global_batch to {nearest_multiples(batch, count * (micro or 1))}"
             + (f", or use {either(meshes)}." if meshes else ".")
         )
-    if micro and batch % (micro * replicas):
+    if micro and batch % (micro * count):
         raise ConfigError(
-            f"train.global_batch ({batch}) is not a multiple of train.micro_batch ({micro}) x {replicas} "
-            f"data-parallel replicas. Set train.micro_batch to {either(divisors(batch // replicas))}."
+            f"train.global_batch ({batch}) is not a multiple of train.micro_batch ({micro}) x {count} "
+            f"data-parallel replicas. Set train.micro_batch to {either(divisors(batch // count))}."
         )
-    return replace(config, mesh=replace(mesh, data=replicas))
+    return replace(config, mesh=mesh)
 
 
 def micro_batch(config: Config) -> int:
     """Sequences in one replica's pass. Unset, a step is one pass."""
-    return config.train.micro_batch or config.train.global_batch // config.mesh.data
+    return config.train.micro_batch or config.train.global_batch // replicas(config.mesh)
 
 
 def passes(config: Config) -> int:
-    return config.train.global_batch // (config.mesh.data * micro_batch(config))
+    return config.train.global_batch // (replicas(config.mesh) * micro_batch(config))

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
-from jaxlm.config.schema import ModelConfig
+from jaxlm.config.schema import ModelConfig, MoeConfig
 
 ROTARY_KEYS = ("rope_theta", "rope_scaling", "rotary_fraction")
 DROPOUT_KEYS = ("embedding_dropout", "residual_dropout", "attention_dropout")
 # These choose how a model is trained or computed. The same weights are the same model under any of them.
 TRAINING_KEYS = ("scan_layers", "attention", "documents_per_row", "z_loss", *DROPOUT_KEYS)
+MOE_TRAINING_KEYS = ("capacity_factor", "overflow", "aux_weight")
 
 
-def resolve_model(model: ModelConfig, seq_len: int = 1) -> ModelConfig:
+def resolve_model(model: ModelConfig, seq_len: int = 1, may_gain_experts: bool = False) -> ModelConfig:
     if model.head_dim is None and model.width % (model.heads * (unit := 2 if model.positions == "rope" else 1)):
         usable = [heads for heads in divisors(model.width) if model.width % (unit * heads) == 0]
         raise ConfigError(
@@ -34,6 +35,8 @@ def resolve_model(model: ModelConfig, seq_len: int = 1) -> ModelConfig:
             f"Set model.kv_heads to {either(divisors(model.heads))}."
         )
     check_rotation(model)
+    if model.moe.experts or not may_gain_experts:  # from train.init_from
+        model = replace(model, moe=resolve_moe(model.moe, model.layers))
     if model.full_attention_layers and not (model.sliding_window and model.full_attention_layers < model.layers):
         raise ConfigError(
             f"model.full_attention_layers ({model.full_attention_layers}) needs a model.sliding_window, and fewer "
@@ -42,6 +45,30 @@ def resolve_model(model: ModelConfig, seq_len: int = 1) -> ModelConfig:
     if model.full_attention_layers and model.scan_layers:
         raise ConfigError("model.scan_layers needs layers that are alike. With model.full_attention_layers, unset it.")
     return model
+
+
+def resolve_moe(moe: MoeConfig, layers: int) -> MoeConfig:
+    if not moe.experts:
+        if keys := [key for key, value in vars(moe).items() if key != "experts" and value != getattr(MoeConfig, key)]:
+            raise ConfigError(f"model.moe.{keys[0]} does nothing without model.moe.experts. Set that too, or neither.")
+        return MoeConfig()
+    for key, most, of in (("top_k", moe.experts, "model.moe.experts"), ("every", layers, "model.layers")):
+        if getattr(moe, key) > most:
+            raise ConfigError(f"model.moe.{key} ({getattr(moe, key)}) is more than {of} ({most}). Lower it.")
+    if moe.capacity_factor is None and (moe.reserved_expert or moe.overflow != "causal"):
+        raise ConfigError(
+            "model.moe.overflow and model.moe.reserved_expert do nothing while no token is dropped. "
+            "Set model.moe.capacity_factor too, such as to 1.25."
+        )
+    return replace(moe, normalize=moe.top_k > 1 if moe.normalize is None else moe.normalize)
+
+
+def is_sparse(model: ModelConfig, layer: int) -> bool:
+    return bool(model.moe.experts) and (layer + 1) % model.moe.every == 0
+
+
+def window_of(model: ModelConfig, layer: int) -> int | None:
+    return model.sliding_window if layer >= model.full_attention_layers else None
 
 
 def rotated_size(model: ModelConfig) -> int:

@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass, replace
 
 from jaxlm.config.batch_sizes import batch_sizes, check_ramp
-from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.layouts import check_layout
 from jaxlm.config.model import resolve_model
 from jaxlm.config.safeguards import check_safeguards
-from jaxlm.config.schema import Config, EvalConfig, ModelConfig, ScheduleConfig, Source, Stage, TrainConfig
+from jaxlm.config.schema import Config, EvalConfig, ScheduleConfig, Source, Stage, TrainConfig
 from jaxlm.config.sources import check_sources, mixture_of
 
 LENGTH_KEYS = ("steps", "tokens", "samples", "epochs")
@@ -50,12 +51,12 @@ def resolve(config: Config) -> Config:
     reduce = config.precision.reduce or ("float32" if compute == "float16" else compute)
     config = replace(
         config,
-        model=resolve_model(config.model, config.data.seq_len),
+        model=resolve_model(config.model, config.data.seq_len, may_gain_experts=bool(config.train.init_from)),
         train=with_length(config),
         precision=replace(config.precision, reduce=reduce),
     )
     if config.model.vocab_size or not config.train.init_from:  # otherwise the model is still to be read
-        check_tensor_split(config)
+        check_layout(config)
     check_tasks(config.eval)
     check_safeguards(config)
     check_optimizer(config)
@@ -105,21 +106,6 @@ def with_length(config: Config) -> TrainConfig:
     if steps is not None and steps > MAX_STEPS:
         raise ConfigError(f"train.steps would be {steps:,}, and the most is {MAX_STEPS:,}. Shorten the run.")
     return replace(train, steps=steps)
-
-
-def tensor_sizes(model: ModelConfig) -> list[int]:
-    """The values of `mesh.tensor` that this model can take."""
-    return divisors(math.gcd(model.kv_heads, model.mlp_width))
-
-
-def check_tensor_split(config: Config) -> None:
-    tensor = config.mesh.tensor
-    for name in ("heads", "kv_heads", "mlp_width"):
-        if (size := getattr(config.model, name)) % tensor:
-            raise ConfigError(
-                f"model.{name} ({size}) is not a multiple of mesh.tensor ({tensor}). Set mesh.tensor to "
-                f"{either(tensor_sizes(config.model))}, or model.{name} to {nearest_multiples(size, tensor)}."
-            )
 
 
 def check_optimizer(config: Config) -> None:

@@ -10,7 +10,7 @@ from jaxlm.config.schema import Config
 TRAINING_METRICS = (
     *("step", "loss", "lr", "grad_norm", "param_norm", "tokens", "step_time", "samples_per_second"),
     *("tokens_per_second", "mfu", "loss_scale", "overflow_count", "overflows_in_a_row", "spike_count", "plateau_count"),
-    *("z_loss", "batch_size"),
+    *("z_loss", "batch_size", "moe_balance_loss", "moe_max_load", "moe_min_load", "moe_dropped"),
 )
 EVAL_METRICS = ("eval_loss", "eval_bits_per_byte", "tasks")  # each may go on, as in `eval_loss/NAME`
 # Keys that do nothing without another.

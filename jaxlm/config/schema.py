@@ -28,6 +28,24 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class MoeConfig:
+    experts: int = setting(
+        None, "Experts in each sparse layer, each an MLP of `mlp_width`. None or 0: a dense model.", low=0
+    )
+    top_k: int = setting(2, "Experts for each token.", low=1)
+    every: int = setting(1, "Layers n, 2n and so on are sparse, counted from 1.", low=1)
+    normalize: bool = setting(None, "Scale a token's gates to a sum of 1. None: if `top_k` is above 1.")
+    capacity_factor: float | None = setting(
+        None, "An expert takes this many times its even share of a sequence. None: nothing is dropped.", above=0
+    )
+    overflow: Literal["causal", "priority", "uniform"] = setting(
+        "causal", "Who keeps a place at a full expert: the earlier token, the likelier, or one at random."
+    )
+    reserved_expert: bool = setting(False, "One more expert takes the overflow, which otherwise skips the MLP.")
+    aux_weight: float = setting(0.01, "Weight of each sparse layer's balance loss. Logged apart from `loss`.", low=0)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     vocab_size: int = setting(None, "Rows of the embedding. None: the tokenizer's.", low=1)
     width: int = setting(128, "Size of the residual stream.", low=1)
@@ -56,6 +74,7 @@ class ModelConfig:
     rope_scaling: RopeScaling = RopeScaling()
     sliding_window: int | None = setting(None, "How many tokens each sees, itself included. None: all.", low=1)
     full_attention_layers: int = setting(0, "This many of the first layers have no window.", low=0)
+    moe: MoeConfig = MoeConfig()
     embedding_dropout: float | None = setting(
         None, "Dropout on the embedding. None: that of `train.init_from`, or 0.", low=0, below=1
     )
@@ -216,6 +235,12 @@ class TrainConfig:
     remat: Literal["none", "selective", "full"] = setting(
         "none", "What the backward pass recomputes: nothing, all but products and attention, or each whole block."
     )
+    remat_method: Literal["uniform", "block"] = setting(
+        "uniform", "Recompute every `remat_layers` layers as one unit, or only the first `remat_layers` of each stage."
+    )
+    remat_layers: int = setting(1, "See `remat_method`.", low=1)
+    offload_activations: bool = setting(False, "Keep what recomputation saves in the host's memory.")
+    offload_optimizer: bool = setting(False, "Keep the optimizer's state in the host's memory.")
     loss_chunk: int | None = setting(None, "Tokens whose logits exist at once. None: chosen for the device.", low=1)
     log_every: int = setting(10, "Steps between rows of `metrics.jsonl`. The first and last always get one.", low=1)
     stop_at: int | None = setting(None, "Save and stop after this step. The schedule is unchanged.", low=1)
@@ -232,6 +257,16 @@ class LossScale:
 
 
 @dataclass(frozen=True)
+class Fp8Scaling:
+    format: Literal["hybrid", "e4m3"] = setting("hybrid", "`hybrid` has E5M2 for gradients, and E4M3 for the rest.")
+    margin: int = setting(0, "Each scale is lowered by 2 to this power, as room for growth.", low=0, below=64)
+    interval: int = setting(1, "Steps between updates of the scales.", low=1)
+    history: int = setting(16, "Steps whose largest magnitudes are kept.", low=1)
+    amax: Literal["max", "most_recent"] = setting("max", "Which of those sets the scale.")
+    weight_gradients: bool = setting(True, "The products that give the weights' gradients are in FP8 too.")
+
+
+@dataclass(frozen=True)
 class PrecisionConfig:
     compute: Literal["bfloat16", "float16", "float32"] = setting(
         "bfloat16", "Type of products and activations. Weights and moments are fp32. `float32` is never TF32."
@@ -240,14 +275,27 @@ class PrecisionConfig:
         None, "Type of the gradients on the wire. None: as `compute`, but `float32` for `float16`."
     )
     loss_scale: LossScale = LossScale()
+    fp8: bool = setting(False, "The blocks' linear products take FP8 operands. Attention and the head do not.")
+    fp8_scaling: Fp8Scaling = Fp8Scaling()
 
 
 @dataclass(frozen=True)
 class MeshConfig:
     data: int = setting(-1, "Data-parallel replicas. -1: all the devices left.", low=-1)
     tensor: int = setting(1, "Devices that share each layer's heads, MLP and vocabulary.", low=1)
-    zero: Literal[0, 1, 2] = setting(
-        1, "0: replicas hold everything. 1: they split fp32 weights and moments. 2: the summed gradients too."
+    sequence_parallel: bool = setting(False, "Those devices also share out the tokens between the products.")
+    context: int = setting(1, "Devices that share each sequence.", low=1)
+    pipeline: int = setting(1, "Devices that share out the layers.", low=1)
+    virtual_stages: int = setting(1, "Stages on each of those, interleaved. More make the bubble smaller.", low=1)
+    stage_layers: tuple[int, ...] = setting((), "The layers of each stage, such as (3, 7, 7, 7). Empty: even.", low=1)
+    expert: int = setting(1, "Devices that share out the experts. They are data-parallel replicas too.", low=1)
+    zero: Literal[0, 1, 2, 3] = setting(
+        1,
+        "0: replicas hold everything. 1: they split fp32 weights and moments. 2: the summed gradients too. "
+        "3: they gather each layer only while it is used.",
+    )
+    zero_group: int | None = setting(
+        None, "ZeRO splits over groups of this many along `data`, such as one host's. None: over all.", low=1
     )
 
 

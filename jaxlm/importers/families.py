@@ -11,7 +11,7 @@ class Family:
     architecture: str
     # Their key: transformers' default for it, then the keys of ours that it sets.
     keys: Mapping[str, tuple[Any, ...]]
-    # Our module: theirs. Where several have one name, they are joined along their outputs.
+    # Our module: theirs. Where several have one name, they are joined along their outputs. {} is an expert.
     names: Mapping[str, str]
     prefix: str = "model."  # of every name but the head's. A file saved without a head lacks it.
     fixed: Mapping[str, Any] = field(default_factory=dict)  # of ours, where the family has no choice
@@ -40,6 +40,12 @@ LLAMA_KEYS = COMMON_KEYS | {
     "hidden_act": ("silu", "activation"),
     "max_position_embeddings": (2048, "max_positions"),
     "rms_norm_eps": (1e-6, "norm_eps"),
+}
+MISTRAL_KEYS = LLAMA_KEYS | {
+    "intermediate_size": (14_336, "mlp_width"),
+    "num_key_value_heads": (8, "kv_heads"),
+    "max_position_embeddings": (131_072, "max_positions"),
+    "sliding_window": (4096, "sliding_window"),
 }
 QWEN_KEYS = LLAMA_KEYS | {
     "vocab_size": (151_936, "vocab_size"),
@@ -78,17 +84,28 @@ FAMILIES = {
         LLAMA_KEYS | {"attention_bias": (False, *ATTENTION_BIASES), "mlp_bias": (False, "mlp_bias")},
         LLAMA_NAMES,
     ),
-    "mistral": Family(
-        "Mistral",
-        "MistralForCausalLM",
-        LLAMA_KEYS
+    "mistral": Family("Mistral", "MistralForCausalLM", MISTRAL_KEYS, LLAMA_NAMES, heads_divide_width=False),
+    "mixtral": Family(
+        "Mixtral",
+        "MixtralForCausalLM",
+        MISTRAL_KEYS
         | {
-            "intermediate_size": (14_336, "mlp_width"),
-            "num_key_value_heads": (8, "kv_heads"),
-            "max_position_embeddings": (131_072, "max_positions"),
-            "sliding_window": (4096, "sliding_window"),
+            "sliding_window": (None, "sliding_window"),
+            "rms_norm_eps": (1e-5, "norm_eps"),
+            "rope_theta": (1e6, "rope_theta"),
+            "num_local_experts": (8, "moe.experts"),
+            "num_experts_per_tok": (2, "moe.top_k"),
+            "router_aux_loss_coef": (0.001, "moe.aux_weight"),
         },
-        LLAMA_NAMES,
+        LLAMA_NAMES
+        | {
+            "mlp.router": "block_sparse_moe.gate",
+            "mlp.experts.gate": "block_sparse_moe.experts.{}.w1",
+            "mlp.experts.down": "block_sparse_moe.experts.{}.w2",
+            "mlp.experts.up": "block_sparse_moe.experts.{}.w3",
+        },
+        fixed={"moe.normalize": True},
+        only={"router_jitter_noise": 0},
         heads_divide_width=False,
     ),
     "qwen2": Family(

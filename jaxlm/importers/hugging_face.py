@@ -1,14 +1,15 @@
 """Reads transformers' `config.json` as our model's settings, and writes it from them."""
 
 import dataclasses
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from jaxlm.config.errors import ConfigError, either
-from jaxlm.config.model import DROPOUT_KEYS, TRAINING_KEYS, resolve_model
-from jaxlm.config.parse import parse_section
-from jaxlm.config.schema import ModelConfig, RopeScaling
+from jaxlm.config.load import override
+from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.schema import Config, ModelConfig, RopeScaling
 from jaxlm.importers.account import Account, unsupported
 from jaxlm.importers.families import ACTIVATIONS, FAMILIES, LLAMA3_KEYS, Family
 
@@ -106,10 +107,9 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
     if "partial_rotary_factor" not in family.keys and settings.get("partial_rotary_factor") not in (None, 1):
         raise unsupported(source, "partial_rotary_factor", settings["partial_rotary_factor"], "Only GPT-NeoX has it.")
     try:
-        values = {key.removeprefix("model."): value for key, value in account.values.items()}
-        return resolve_model(parse_section(ModelConfig, values, "model.")), account
+        return resolve_model(override(Config(), account.values).model), account
     except ConfigError as error:
-        ours = re.findall(r"model\.(\w+)", str(error))
+        ours = re.findall(r"model\.((?:moe\.)?\w+)", str(error))
         theirs = [key for key, (_, *names) in family.keys.items() if set(names) & set(ours[:1])]
         raise ConfigError(f"{source}, at {either(theirs or ['its sizes'])}: {error}") from None
 
@@ -137,7 +137,7 @@ def as_family(model: ModelConfig, kind: str) -> dict[str, Any]:
     family = FAMILIES[kind]
     settings: dict[str, Any] = {"model_type": kind, "architectures": [family.architecture]}
     for key, (_, ours, *_) in family.keys.items():
-        value = getattr(model, ours)
+        value = operator.attrgetter(ours)(model)
         if ours == "activation":
             value = next(theirs for theirs, name in ACTIVATIONS.items() if name == value)
         elif ours == "rope_scaling":
@@ -155,14 +155,18 @@ def obstacles(model: ModelConfig, kind: str) -> list[str]:
     """What the family cannot express: whatever does not come back from its settings."""
     if FAMILIES[kind].heads_divide_width and model.width % model.heads:
         return [f"model.heads ({model.heads}), which does not divide model.width ({model.width})"]
+    if bool(model.moe.experts) != ("num_local_experts" in FAMILIES[kind].keys):
+        return [f"model.moe.experts ({model.moe.experts})"] * len(FAMILIES)
     try:
         back = read_config(as_family(model, kind), kind)[0]
     except ConfigError:  # the family derives a head size that it cannot rotate
         return [f"model.head_dim ({model.head_dim})"] * len(FAMILIES)
     if model.rope_scaling.factor == 1:
         back = dataclasses.replace(back, rope_scaling=model.rope_scaling)
-    keys = (field.name for field in dataclasses.fields(model) if field.name not in TRAINING_KEYS)
-    return [f"model.{key} ({getattr(model, key)})" for key in keys if getattr(model, key) != getattr(back, key)]
+    keys = [key for key in vars(model) if key not in (*TRAINING_KEYS, "moe")]
+    keys += [f"moe.{key}" for key in vars(model.moe) if key not in MOE_TRAINING_KEYS]
+    values = {key: operator.attrgetter(key)(model) for key in keys}
+    return [f"model.{key} ({value})" for key, value in values.items() if value != operator.attrgetter(key)(back)]
 
 
 def exact_family(model: ModelConfig, preferred: str | None = None) -> str:

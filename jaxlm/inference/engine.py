@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
 from jaxtyping import Bool, Float, Int
 
-from jaxlm.config.resolve import tensor_sizes
+from jaxlm.config.layouts import tensor_sizes
 from jaxlm.config.schema import MeshConfig, ModelConfig, PrecisionConfig
 from jaxlm.model.params import Params, bind
 from jaxlm.model.transformer import Transformer, specs_of
@@ -34,14 +33,16 @@ def power_of_two(least: int) -> int:
 def least_tensor_split(model: ModelConfig, devices: Sequence[jax.Device], item_bytes: int) -> int:
     """The fewest devices that can share the weights and keep half of their memory free."""
     size = item_bytes * sum(math.prod(spec.shape) for spec in specs_of(model).values())
-    room = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf) / 2
+    room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf) / 2
     usable = [tensor for tensor in tensor_sizes(model) if len(devices) % tensor == 0]
     return next((tensor for tensor in usable if size / tensor <= room), usable[-1])
 
 
 class Engine:
     def __init__(self, model: ModelConfig, dtype: str, devices: Sequence[jax.Device], tensor: int) -> None:
-        self.config, self.dtype = replace(model, scan_layers=False), jnp.dtype(dtype)
+        # A capacity belongs to a whole training sequence. Here no token is dropped.
+        self.config = replace(model, scan_layers=False, moe=replace(model.moe, capacity_factor=None))
+        self.dtype = jnp.dtype(dtype)
         self.replicas = len(devices) // tensor
         mesh = MeshConfig(data=self.replicas, tensor=tensor, zero=0)
         self.mesh = make_mesh(mesh, devices)
@@ -52,7 +53,7 @@ class Engine:
     def load(self, params: Iterable[tuple[str, Any]]) -> None:
         """From the host, or from a run's shards, which are left as they are."""
         for name, x in params:
-            x = self.layout.to_shards({name: x.astype(np.float32) if x.ndim == 1 else x})[name]
+            x = self.layout.to_shards({name: x})[name]
             sharding = NamedSharding(self.mesh, self.layout.shard_specs[name])
             self.weights[name] = jax.device_put(x, sharding).block_until_ready()
 
@@ -81,7 +82,7 @@ class Engine:
     def forward(self, weights: Params, kernel: Kernel, tokens: Array, positions: Array) -> tuple[Array, Array]:
         """The last hidden states, and the head. The layers call `kernel` in their order."""
         model = bind(Transformer(self.config, kernel), weights)
-        return model(tokens, positions, None), model.head_weight
+        return model(tokens, positions, model.context(positions))[0], model.head_weight
 
     def logits(self, hidden: Float[Array, "tokens width"], head: Array) -> Float[Array, "tokens vocab_shard"]:
         logits = jnp.einsum("td,vd->tv", hidden, head, preferred_element_type=jnp.float32)

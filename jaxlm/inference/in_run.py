@@ -6,7 +6,7 @@ from jaxlm.config.errors import ConfigError
 from jaxlm.config.sources import reports_each_source
 from jaxlm.data.held_out import held_out_batches
 from jaxlm.data.sources import Sources
-from jaxlm.inference.engine import Engine
+from jaxlm.inference.engine import Engine, least_tensor_split
 from jaxlm.inference.held_out import held_out_loss
 from jaxlm.inference.tasks import Scores, Tasks
 from jaxlm.step.compile import jit_eval_step
@@ -50,7 +50,8 @@ class Evaluation:
         self.eval_step, config = jit_eval_step(setup), setup.config
         if self.tasks:
             devices = list(setup.mesh.devices.flat)
-            self.engine = Engine(config.model, config.precision.compute, devices, config.mesh.tensor)
+            least = least_tensor_split(config.model, devices, 8)  # the run's own state leaves little room
+            self.engine = Engine(config.model, config.precision.compute, devices, max(config.mesh.tensor, least))
             self.model.on(self.engine)
 
     def __call__(self, state: TrainState) -> dict[str, float]:

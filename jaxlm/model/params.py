@@ -32,6 +32,16 @@ def declare(*, mean: float = 0.0, std: float = 0.0, **sizes: int) -> nnx.Param[A
     return nnx.Param(ParamSpec(tuple(sizes.values()), tuple(sizes), mean, std))
 
 
+def is_matrix(name: str) -> bool:
+    """Or a stack of them. The rest are gains and biases."""
+    return name.endswith(".weight")
+
+
+def is_scales(name: str) -> bool:
+    """FP8's scales reach the model as if they were parameters."""
+    return name.endswith(".scales")
+
+
 def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path[:-1], simple=True, separator=".")  # the last key is the Param's own `value`
 
@@ -40,9 +50,9 @@ def param_specs(model: nnx.Module) -> dict[str, ParamSpec]:
     return {_name(path): spec for path, spec in jax.tree.leaves_with_path(model)}
 
 
-def bind(model: Module, params: Mapping[str, Array]) -> Module:
-    """A copy of a declared model that holds these values."""
-    return jax.tree.map_with_path(lambda path, _: params[_name(path)], model)
+def bind(model: Module, params: Mapping[str, Any]) -> Module:
+    """A copy of a declared model that holds these values. A stage of a pipeline has only some of them."""
+    return jax.tree.map_with_path(lambda path, _: params.get(_name(path)), model)
 
 
 def init_params(specs: Mapping[str, ParamSpec], seed: int, shardings: Mapping[str, jax.sharding.Sharding]) -> Params:

@@ -1,44 +1,43 @@
 """The stack of blocks, from tokens to final hidden states."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
-from jaxlm.config.model import rotated_size
-from jaxlm.config.schema import ModelConfig
-from jaxlm.model.layers import Block, Context, Norm, Stream
+from jaxlm.config.layouts import Unit
+from jaxlm.config.model import is_sparse, rotated_size, window_of
+from jaxlm.config.schema import Fp8Scaling, ModelConfig
+from jaxlm.model.layers import MLP, Block, Context, Linear, Norm, Stream
+from jaxlm.model.moe import SparseMLP
 from jaxlm.model.params import ParamSpec, declare, param_specs
+from jaxlm.model.recompute import finish_together, policy
 from jaxlm.ops.attention import Kernel, Segments, numbered, reference_attention
 from jaxlm.ops.dropout import Noise, dropout, fold
 from jaxlm.ops.embedding import embed, look_up
 from jaxlm.ops.rotary import rotation
+from jaxlm.ops.routing import Routing
+from jaxlm.parallel.collectives import enter, own_part, shard_count, shard_start
+from jaxlm.parallel.zero import whole
 
-NAMED_RESULTS = jax.checkpoint_policies.save_only_these_names("product", "attention")
-
-
-def is_costly(primitive: Any, *args: Any, **params: Any) -> Any:
-    """What selective recomputation keeps. Naming cuDNN's output is not enough: its backward pass reads another."""
-    return primitive.name.startswith("dot_product_attention_fwd") or NAMED_RESULTS(primitive, *args, **params)
+Tokens = Int[Array, "batch seq"]
 
 
-SAVED_UNDER = {"selective": is_costly, "full": jax.checkpoint_policies.nothing_saveable}
+@dataclass(frozen=True)
+class Options:
+    """How the model is computed."""
 
-
-@jax.custom_vjp
-def finish_together(values: Any) -> Any:
-    """Makes all of their gradients before any is used.
-
-    XLA would otherwise put off a block's weight gradients, and hold its recomputed activations until then.
-    """
-    return values
-
-
-finish_together.defvjp(lambda values: (values, None), lambda _, grads: (lax.optimization_barrier(grads),))
+    units: tuple[Unit, ...] = ()  # empty: no recomputation
+    splits_stream: bool = False
+    gathers_layers: bool = False  # ZeRO-3
+    offloads: bool = False
+    fp8: Fp8Scaling | None = None
 
 
 class Table(nnx.Module):
@@ -49,50 +48,89 @@ class Table(nnx.Module):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: ModelConfig, kernel: Kernel, remat: str = "none") -> None:
-        self.config, self.remat = config, remat
+    """Its methods take whole sequences. Under context parallelism the hidden states are this device's part."""
+
+    def __init__(self, config: ModelConfig, kernel: Kernel, options: Options = Options()) -> None:
+        self.config, self.options = config, options
         self.embedding = Table(config, vocab=config.vocab_size)
         learned = config.positions == "learned"
         self.position_embedding = nnx.data(Table(config, positions=config.max_positions) if learned else None)
-        windows = [config.sliding_window if i >= config.full_attention_layers else None for i in range(config.layers)]
-        self.layers = nnx.List([Block(config, kernel, window) for window in windows])
+        mlps = ((SparseMLP if is_sparse(config, i) else MLP)(config) for i in range(config.layers))
+        self.layers = nnx.List([Block(config, kernel, window_of(config, i), mlp) for i, mlp in enumerate(mlps)])
         self.final_norm = Norm(config.norm, config.norm_eps, width=config.width)
         self.head = nnx.data(None if config.tie_embeddings else Table(config, vocab=config.vocab_size))
+        for _, module in list(nnx.iter_modules(self.layers)) if options.fp8 else ():
+            if isinstance(module, Linear) and options.fp8:
+                module.use_fp8(options.fp8)
 
     @property
     def head_weight(self) -> Float[Array, "vocab width"]:
-        return (self.embedding if self.head is None else self.head).weight.get_value()
+        return whole(self.embedding if self.head is None else self.head).weight.get_value()
 
-    def __call__(
-        self,
-        tokens: Int[Array, "batch seq"],
-        positions: Int[Array, "batch seq"] | None,
-        segments: Segments,
-        noise: Noise = None,
-    ) -> Stream:
-        config = self.config
-        positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
-        segments = None if segments is None else numbered(segments)
-        x, turn = embed(self.embedding.weight.get_value(), tokens), None
-        if self.position_embedding is None:
-            turn = rotation(positions, rotated_size(config), config.rope_theta, config.rope_scaling)
-        else:
-            x += look_up(self.position_embedding.weight.get_value(), positions)
-        x = dropout(x, config.embedding_dropout, noise, config.layers)
-
-        def apply(x: Stream, block: Block, number: Array | int) -> Stream:
-            return block(x, Context(turn, segments, None if noise is None else fold(noise, number)))
-
-        if self.remat != "none":
-            apply = jax.checkpoint(apply, policy=SAVED_UNDER[self.remat], prevent_cse=not config.scan_layers)
-        if config.scan_layers:
+    def __call__(self, tokens: Tokens, positions: Tokens, context: Context) -> tuple[Stream, Routing | None]:
+        x, routing = self.embed(tokens, positions, context), self.no_routing()
+        units = self.options.units or [Unit(range(i, i + 1)) for i in range(self.config.layers)]
+        if self.config.scan_layers:
             stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *self.layers)
-            x, _ = lax.scan(lambda x, layer: (apply(x, *layer), None), x, (stacked, jnp.arange(config.layers)))
-        else:
-            for number, block in enumerate(self.layers):
-                x, block = (x, block) if self.remat == "none" else finish_together((x, block))
-                x = apply(x, block, number)
-        return self.final_norm(x)
+            layers = (stacked, jnp.arange(self.config.layers))
+            x, each = lax.scan(lambda x, layer: self.apply(x, [layer[0]], layer[1], units[0].remat, context), x, layers)
+            return self.finish(x), jax.tree.map(lambda values: values.sum(0), each)
+        blocks = [[self.layers[i] for i in unit.layers] for unit in units]
+        for i, unit in enumerate(units):
+            if self.options.gathers_layers:  # the next unit is gathered while this one runs, and no sooner
+                x, blocks[i + 1 : i + 2] = lax.optimization_barrier((x, blocks[i + 1 : i + 2]))
+            elif unit.remat != "none":
+                x, blocks[i] = finish_together((x, blocks[i]))
+            x, more = self.apply(x, blocks[i], unit.layers.start, unit.remat, context)
+            routing = jax.tree.map(jnp.add, routing, more)
+        return self.finish(x), routing
+
+    def context(
+        self, positions: Tokens, segments: Segments = None, noise: Noise = None, row_weights: Array | None = None
+    ) -> Context:
+        config, splits_stream, turn = self.config, self.options.splits_stream, None
+        positions = own_part(positions, "sequence")
+        if config.positions == "rope":
+            turn = rotation(positions, rotated_size(config), config.rope_theta, config.rope_scaling)
+        start = shard_start("sequence", positions.shape[1])
+        start += shard_start("stream", positions.shape[1] // shard_count("stream")) if splits_stream else 0
+        return Context(turn, None if segments is None else numbered(segments), noise, start, splits_stream, row_weights)
+
+    def embed(self, tokens: Tokens, positions: Tokens, context: Context) -> Stream:
+        x = embed(whole(self.embedding).weight.get_value(), own_part(tokens, "sequence"), context.splits_stream)
+        if self.position_embedding is not None:
+            own = lax.dynamic_slice_in_dim(positions, context.start, x.shape[1], axis=1)
+            x += look_up(whole(self.position_embedding).weight.get_value(), own)
+        return dropout(x, self.config.embedding_dropout, context.noise, self.config.layers, context.start)
+
+    def apply(
+        self, x: Stream, blocks: Sequence[Block], first: Array | int, remat: str, context: Context
+    ) -> tuple[Stream, Routing | None]:
+        """Runs one unit. `first` is the number of its first layer."""
+        options = self.options
+
+        def run(x: Stream, blocks: Sequence[Block], first: Array | int) -> tuple[Stream, Routing | None]:
+            x, total = checkpoint_name(x, "stream"), self.no_routing()
+            for i, block in enumerate(blocks):
+                noise = None if context.noise is None else fold(context.noise, first + i)
+                x, routing = whole(block)(x, context._replace(noise=noise))
+                if total and routing:
+                    total = Routing(
+                        total.balance_loss + routing.balance_loss, total.shares.at[first + i].set(routing.shares)
+                    )
+            return x, total
+
+        if remat != "none" or options.gathers_layers or options.splits_stream:
+            run = jax.checkpoint(run, policy=policy(remat, options.offloads), prevent_cse=not self.config.scan_layers)
+        return run(x, blocks, first)
+
+    def finish(self, x: Stream) -> Stream:
+        """Ready for a head that is split over the vocabulary."""
+        return enter(whole(self.final_norm)(x), "vocab", self.options.splits_stream)
+
+    def no_routing(self) -> Routing | None:
+        experts = self.config.moe.experts
+        return Routing(jnp.float32(0), jnp.zeros((self.config.layers, experts + 1))) if experts else None
 
 
 @functools.lru_cache(maxsize=8)

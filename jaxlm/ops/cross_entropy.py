@@ -26,6 +26,7 @@ class Losses(NamedTuple):
 
     total: Array
     cross_entropy: Array
+    routing: Any = None  # of a mixture of experts
 
 
 def reference_cross_entropy(

@@ -32,9 +32,12 @@ def mask(seeds: Array, rows: Array, columns: Array, rate: float) -> Array:
     return jnp.where(fold(fold(seeds, rows), columns) < jnp.uint32(int(rate * 2**32)), 0, jnp.float32(1 / (1 - rate)))
 
 
-def dropout(x: Float[Array, "batch seq width"], rate: float | None, noise: Noise, site: int) -> Array:
+def dropout(
+    x: Float[Array, "batch seq width"], rate: float | None, noise: Noise, site: int, start: Array | int = 0
+) -> Array:
+    """`start` is where these tokens begin in their sequences."""
     if noise is None or not rate:
         return x
     _, length, width = x.shape
     seeds = fold(noise, site)[:, None, None]
-    return (x * mask(seeds, jnp.arange(length)[:, None], jnp.arange(width), rate)).astype(x.dtype)
+    return (x * mask(seeds, start + jnp.arange(length)[:, None], jnp.arange(width), rate)).astype(x.dtype)

@@ -5,13 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxlm.parallel.collectives import shard_start, sum_over
+from jaxlm.parallel.collectives import leave, shard_start
 
 
 @jax.named_scope("embedding")
-def embed(table: Float[Array, "vocab width"], tokens: Int[Array, "..."]) -> Float[Array, "... width"]:
+def embed(
+    table: Float[Array, "vocab width"], tokens: Int[Array, "..."], splits_stream: bool = False
+) -> Float[Array, "... width"]:
     rows = tokens - shard_start("vocab", len(table))
-    return sum_over(look_up(table, jnp.where(rows < 0, len(table), rows)), "vocab")
+    return leave(look_up(table, jnp.where(rows < 0, len(table), rows)), "vocab", splits_stream)
 
 
 @jax.custom_vjp

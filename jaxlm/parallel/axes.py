@@ -1,5 +1,6 @@
 """The one table from the model's logical axes to the mesh's axes, and the shardings that follow from it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,43 +9,71 @@ from jax.sharding import PartitionSpec
 
 from jaxlm.config.schema import MeshConfig
 
-DATA, TENSOR = "data", "tensor"
+# `mesh.data` is COPY x DATA: ZeRO splits over the second, and each of the first holds a whole copy.
+PIPELINE, COPY, DATA, EXPERT, CONTEXT, TENSOR = "pipeline", "copy", "data", "expert", "context", "tensor"
+REPLICA_AXES = (COPY, DATA, EXPERT)  # these share out a batch's rows
 
 # What each logical axis is split over while the step computes.
 MESH_AXIS: dict[str, str | None] = {
-    "batch": DATA,
     "vocab": TENSOR,
     "heads": TENSOR,
     "mlp": TENSOR,
-    "width": None,
-    "head_dim": None,
-    "positions": None,
+    "stream": TENSOR,  # the tokens of the residual stream, under sequence parallelism
+    "sequence": CONTEXT,
+    "experts": EXPERT,
+    **dict.fromkeys(("width", "head_dim", "positions", "routes", "operands")),
 }
+
+
+def axis_sizes(mesh: MeshConfig) -> dict[str, int]:
+    """The later an axis, the more it communicates, and the nearer its devices are."""
+    group = mesh.zero_group or mesh.data
+    sizes = (mesh.pipeline, mesh.data // group, group, mesh.expert, mesh.context, mesh.tensor)
+    return dict(zip((PIPELINE, COPY, DATA, EXPERT, CONTEXT, TENSOR), sizes, strict=True))
 
 
 @dataclass(frozen=True)
 class Placement:
-    """How an array is stored: split as the table says, and under ZeRO once more, over the replicas."""
+    """How an array is stored: split as the table says, and in one dimension once more, by ZeRO and the pipeline."""
 
     spec: PartitionSpec
-    zero_dim: int | None  # the dimension that ZeRO splits
     shards: int
+    dim: int
+    zero_axes: tuple[str, ...]
+    is_staged: bool  # whether the places of the pipeline split that dimension too
+    copy_axes: tuple[str, ...]  # the devices along these hold the same values, and each has a part of their gradient
 
 
-def place(shape: Sequence[int], axes: Sequence[str], mesh: MeshConfig) -> Placement:
-    sizes = {DATA: mesh.data, TENSOR: mesh.tensor}
-    splits: list[list[str]] = []
-    for size, axis in zip(shape, axes, strict=True):
-        name = MESH_AXIS[axis]
-        splits.append([name] if name and size % sizes[name] == 0 else [])  # only an unpadded vocabulary can fail this
-    local = [size // math.prod(sizes[name] for name in split) for size, split in zip(shape, splits, strict=True)]
+@functools.lru_cache(maxsize=4096)
+def place(shape: tuple[int, ...], axes: tuple[str, ...], mesh: MeshConfig) -> Placement:
+    sizes = axis_sizes(mesh)
+
+    def size_of(names: Sequence[str]) -> int:
+        return math.prod(sizes[name] for name in names)
+
+    names = [MESH_AXIS[axis] for axis in axes]
+    # Only an unpadded vocabulary can fail to divide.
+    splits = [[name] if name and size % sizes[name] == 0 else [] for size, name in zip(shape, names, strict=True)]
+    partial = [COPY, DATA, EXPERT, CONTEXT, *[TENSOR] * mesh.sequence_parallel]
+    partial = [name for name in partial if name not in names and sizes[name] > 1]
+    zero = [name for name in partial if mesh.zero and name not in (COPY, TENSOR)]
+    staged = [PIPELINE] * (mesh.pipeline > 1)
     # The first dimension that divides: pieces of the leading one are contiguous, and are gathered without a copy.
-    dividing = [dim for dim, size in enumerate(local) if size % mesh.data == 0]
-    zero_dim = dividing[0] if dividing and mesh.zero and mesh.data > 1 else None
-    if zero_dim is not None:
-        splits[zero_dim].append(DATA)
-    shards = math.prod(sizes[name] for split in splits for name in split)
-    return Placement(PartitionSpec(*(tuple(split) or None for split in splits)), zero_dim, shards)
+    dim, over = next(
+        (dim, over)
+        for over in ([*zero, *staged], zero, staged, [])
+        for dim, size in enumerate(shape)
+        if size % size_of([*splits[dim], *over]) == 0
+    )
+    splits[dim] += over
+    return Placement(
+        spec=PartitionSpec(*(tuple(split) or None for split in splits)),
+        shards=math.prod(map(size_of, splits)),
+        dim=dim,
+        zero_axes=tuple(name for name in over if name != PIPELINE),
+        is_staged=PIPELINE in over,
+        copy_axes=tuple(name for name in partial if name not in over),
+    )
 
 
 def padded_shape(shape: Sequence[int], axes: Sequence[str], mesh: MeshConfig) -> tuple[int, ...]:

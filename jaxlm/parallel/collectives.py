@@ -23,6 +23,35 @@ def shard_start(axis: str, local_size: int) -> Array | int:
     return lax.axis_index(name) * local_size if name else 0
 
 
+def shard_count(axis: str) -> int:
+    name = mesh_axis(axis)
+    return lax.axis_size(name) if name else 1
+
+
+def own_part(x: Array, axis: str) -> Array:
+    """Of dimension 1."""
+    size = x.shape[1] // shard_count(axis)
+    return lax.dynamic_slice_in_dim(x, shard_start(axis, size), size, axis=1) if mesh_axis(axis) else x
+
+
+def exchange(x: Array, axis: str, split: int, join: int) -> Array:
+    """An all-to-all: dimension `split` is shared out, and what arrives is joined along `join`."""
+    name = mesh_axis(axis)
+    return lax.all_to_all(x, name, split, join, tiled=True) if name else x
+
+
+def enter(x: Array, axis: str, splits_stream: bool) -> Array:
+    """Takes the residual stream into a region that is split along `axis`."""
+    name = mesh_axis(axis)
+    return lax.all_gather(x, name, axis=1, tiled=True) if name and splits_stream else share_over(x, axis)
+
+
+def leave(x: Array, axis: str, splits_stream: bool) -> Array:
+    """Sums such a region's partial results back into the stream."""
+    name = mesh_axis(axis)
+    return lax.psum_scatter(x, name, scatter_dimension=1, tiled=True) if name and splits_stream else sum_over(x, axis)
+
+
 def max_over(x: Array, axis: str) -> Array:
     name = mesh_axis(axis)
     return lax.pmax(lax.stop_gradient(x), name) if name else lax.stop_gradient(x)

@@ -21,14 +21,17 @@ GPU_OPTIONS: dict[str, Any] = {
     # Our products are large already. Merging query and key only adds copies to take them apart again.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
+# Triton would take the products before they are recognised as cuBLAS's FP8 calls.
+FP8_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 # No atomic sums, and no choice of kernels by timing.
 DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
-def compiler_options(config: CompilerConfig, platform: str) -> dict[str, Any]:
+def compiler_options(config: CompilerConfig, platform: str, fp8: bool = False) -> dict[str, Any]:
     """Our defaults, less any that the user has in XLA_FLAGS, then `compiler.options`."""
     flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
-    defaults = {name: value for name, value in GPU_OPTIONS.items() if name not in flags and platform == "gpu"}
+    ours = GPU_OPTIONS | (FP8_OPTIONS if fp8 else {})
+    defaults = {name: value for name, value in ours.items() if name not in flags and platform == "gpu"}
     own = compiler_overrides(config.options)
     for name, value in own.items():
         try:

@@ -7,15 +7,14 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config.schema import MeshConfig
-from jaxlm.parallel.axes import DATA, MESH_AXIS, TENSOR
+from jaxlm.parallel.axes import REPLICA_AXES, axis_sizes
 
-BATCH_SPEC = PartitionSpec(MESH_AXIS["batch"])
+BATCH_SPEC = PartitionSpec(REPLICA_AXES)
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
-    # The tensor axis varies fastest, so that its devices are neighbours on one host.
-    grid = np.array(devices).reshape(config.data, config.tensor)
-    return Mesh(grid, (DATA, TENSOR), axis_types=(AxisType.Auto,) * 2)
+    sizes = axis_sizes(config)
+    return Mesh(np.array(devices).reshape(*sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
 def target_platform(mesh: Mesh) -> str:

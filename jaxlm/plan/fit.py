@@ -3,23 +3,29 @@
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import jax
 
 from jaxlm.config.batch_sizes import batch_sizes
-from jaxlm.config.devices import micro_batch, usable_meshes
+from jaxlm.config.devices import micro_batch, passes
 from jaxlm.config.errors import ConfigError, divisors
-from jaxlm.config.schema import Config
+from jaxlm.config.layouts import AXES, check_layout, device_count, replicas
+from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.parallel.peers import Peers
-from jaxlm.plan.hardware import GIB, Hardware
+from jaxlm.plan.hardware import GIB, HOST_DEVICES, Hardware
 from jaxlm.plan.memory import memory_bytes, memory_parts
 from jaxlm.plan.speed import step_seconds
 from jaxlm.step.compile import compile_train_step, compiled_memory
 from jaxlm.step.state import Setup
 
-LAYOUT_KEYS = ("train.micro_batch", "train.remat", "mesh.zero", "mesh.data", "mesh.tensor")
+LAYOUT_KEYS = (
+    *("train.micro_batch", "train.remat", "mesh.zero"),
+    *(f"mesh.{key}" for key in (*AXES, "sequence_parallel", "virtual_stages", "stage_layers", "zero_group")),
+)
+MOST_VIRTUAL_STAGES = 4
 FORMULA_ERROR = 1.2  # on a GPU, a run this near the limit is left for the compiler to judge
 
 
@@ -30,48 +36,71 @@ def fits(config: Config, hardware: Hardware) -> bool:
 def micro_batches(config: Config) -> list[Config]:
     """The config with each micro-batch that divides its batch at every size of a ramp, the largest first."""
     granule = batch_sizes(config.train).granule
-    sizes = divisors(granule // math.gcd(granule, config.mesh.data))
+    sizes = divisors(granule // math.gcd(granule, replicas(config.mesh)))
     return [replace(config, train=replace(config.train, micro_batch=size)) for size in reversed(sizes)]
 
 
 def with_micro_batch(config: Config, hardware: Hardware) -> Config:
-    """An unset micro-batch becomes the largest that fits; if none does, the one that comes nearest."""
+    """An unset micro-batch becomes the largest that fits and feeds any pipeline, or else the nearest to fitting."""
     if config.train.micro_batch:
         return config
     options = micro_batches(config)
+    if config.mesh.pipeline > 1:  # few passes leave it idle
+        options = [option for option in options if passes(option) >= 4 * config.mesh.pipeline] or options[-1:]
     fitting = (option for option in options if fits(option, hardware))
     return next(fitting, None) or min(options, key=lambda option: memory_bytes(option, hardware.platform))
 
 
+def meshes(config: Config, devices: int) -> Iterator[MeshConfig]:
+    """The plainest first. Whether the model and the batch divide is not checked here."""
+    for pipeline, context, expert, tensor in itertools.product(divisors(devices), repeat=4):
+        data, unused = divmod(devices, pipeline * context * expert * tensor)
+        if unused or tensor > max(HOST_DEVICES, config.mesh.tensor) or (config.model.moe.experts or 1) % expert:
+            continue
+        sizes = dict(data=data, tensor=tensor, context=context, pipeline=pipeline, expert=expert)
+        in_host = HOST_DEVICES // (expert * context * tensor)
+        # ZeRO-0 moves as many bytes as ZeRO-1 and holds more, so it is never the answer.
+        for zero in dict.fromkeys(
+            (config.mesh.zero or 1, 1, 2, 3) if data * expert * context > 1 else (config.mesh.zero,)
+        ):
+            groups = [None, *[in_host] * (zero == 3 and 1 < in_host < data and data % in_host == 0)]
+            virtual = range(1, MOST_VIRTUAL_STAGES + 1) if pipeline > 1 else [1]
+            for group, stages, split in itertools.product(groups, virtual, {False, tensor > 1}):
+                yield MeshConfig(**sizes, zero=zero, zero_group=group, virtual_stages=stages, sequence_parallel=split)  # type: ignore[arg-type]
+
+
 def layouts(config: Config, devices: int) -> Iterator[Config]:
-    """Every way to run the same training on that many devices, roughly from the fastest to the most frugal."""
-    for data, tensor in usable_meshes(config, devices):
-        for remat in ("none", "selective", "full"):
-            # ZeRO-0 moves as many bytes as ZeRO-1 and holds more, so it is never the answer.
-            for zero in dict.fromkeys((config.mesh.zero or 1, 1, 2) if data > 1 else (config.mesh.zero,)):
-                mesh = replace(config.mesh, data=data, tensor=tensor, zero=zero)
-                yield from micro_batches(replace(config, mesh=mesh, train=replace(config.train, remat=remat)))
+    """Every way to run the same training on that many devices."""
+    for mesh, remat in itertools.product(meshes(config, devices), ("none", "selective", "full")):
+        option = replace(config, mesh=mesh, train=replace(config.train, remat=remat))  # type: ignore[arg-type]
+        if config.train.global_batch % replicas(mesh) == 0 and suits(option):
+            yield from micro_batches(option)
 
 
-def layout_flags(config: Config, unless_in: Config | None = None) -> str:
-    def flag(of: Config, key: str) -> str:
-        section, name = key.split(".")
-        return f"--config.{key}={getattr(getattr(of, section), name)}"
+def suits(config: Config) -> bool:
+    try:
+        check_layout(config)
+    except ConfigError:
+        return False
+    return True
 
-    return " ".join(
-        flag(config, key) for key in LAYOUT_KEYS if not unless_in or flag(config, key) != flag(unless_in, key)
-    )
+
+def layout_flags(config: Config, unless_in: Config) -> str:
+    values = ((key, operator.attrgetter(key)(config), operator.attrgetter(key)(unless_in)) for key in LAYOUT_KEYS)
+    return " ".join(f"--config.{key}={'' if value == () else value}" for key, value, old in values if value != old)
 
 
 def advice(config: Config, hardware: Hardware, needed: float) -> str:
     """What to do about a run that needs more than a device has. The formula is scaled to agree with `needed`."""
     room = hardware.usable_bytes * min(memory_bytes(config, hardware.platform) / needed, 1)
     hardware = replace(hardware, usable_bytes=int(room))
-    fitting = [option for option in layouts(config, config.mesh.data * config.mesh.tensor) if fits(option, hardware)]
+    fitting = [option for option in layouts(config, device_count(config.mesh)) if fits(option, hardware)]
     if fitting:
         best = min(fitting, key=lambda option: step_seconds(option, hardware)) if hardware.peak_flops else fitting[0]
         return f"It should fit with {layout_flags(best, config)}"
-    shorter = replace(config, train=replace(config.train, remat="full", global_batch=config.mesh.data, micro_batch=1))
+    shorter = replace(
+        config, train=replace(config.train, remat="full", global_batch=replicas(config.mesh), micro_batch=1)
+    )
     while not fits(shorter, hardware) and shorter.data.seq_len >= 32:
         shorter = replace(shorter, data=replace(shorter.data, seq_len=shorter.data.seq_len // 2))
     if not fits(shorter, hardware):

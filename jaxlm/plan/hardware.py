@@ -22,6 +22,7 @@ class Hardware:
     usable_bytes: int  # for each device
     peak_flops: float | None = None
     bandwidth: float | None = None
+    has_fp8: bool = False
 
 
 # From the maker's data sheets: dense bf16 FLOP/s and memory bytes/s, by part of a device's name, the more particular
@@ -41,7 +42,13 @@ def named_hardware(name: str) -> Hardware:
     if name.lower() not in MEBIBYTES:
         raise ConfigError(f"--hardware must be {either(MEBIBYTES)}, not {name!r}.")
     total = MEBIBYTES[name.lower()] * 2**20
-    return Hardware(name.upper(), "gpu", int(min(total * memory_share(), total - NCCL_ROOM)), *PEAKS[name.upper()])
+    return Hardware(
+        name.upper(),
+        "gpu",
+        int(min(total * memory_share(), total - NCCL_ROOM)),
+        *PEAKS[name.upper()],
+        name.lower() != "a100",
+    )
 
 
 def host_memory() -> int:
@@ -58,4 +65,11 @@ def hardware_of(devices: Sequence[jax.Device]) -> Hardware:
         return Hardware("CPU", "cpu", host_memory() // len(devices))
     peaks = next((peaks for part, peaks in PEAKS.items() if part in device.device_kind), (None, None))
     limit = (device.memory_stats() or {}).get("bytes_limit") or 2**62  # some allocators state no limit
-    return Hardware(device.device_kind, device.platform, limit, *peaks)
+    return Hardware(
+        device.device_kind,
+        device.platform,
+        limit,
+        peaks[0],
+        peaks[1],
+        float(getattr(device, "compute_capability", 0)) >= 8.9,
+    )

@@ -1,10 +1,15 @@
-"""Estimates a step's time by formula. It ranks layouts and sizes a budget; it has not been checked on a GPU."""
+"""Estimates a step's time by formula. It ranks layouts and sizes a budget. docs/performance.md has its accuracy."""
+
+import math
 
 from jaxlm.config.devices import micro_batch, passes
-from jaxlm.config.schema import Config
+from jaxlm.config.layouts import bubble, device_count, stages
+from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.ops.attention import choose_kernel, cudnn_obstacle
+from jaxlm.parallel.axes import CONTEXT, COPY, DATA, EXPERT, PIPELINE, TENSOR, axis_sizes
 from jaxlm.plan.hardware import HOST_DEVICES, Hardware
-from jaxlm.plan.size import attention_flops, count_parameters, flops_per_token
+from jaxlm.plan.memory import local_sizes, memory_on_host
+from jaxlm.plan.size import attention_flops, expert_rows, flops_per_token
 
 # Shares of the data sheet's peaks that kernels are assumed to reach.
 PRODUCT_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.7, 0.45, 0.84
@@ -13,46 +18,89 @@ HALF_SPEED_TOKENS = 256  # a pass this short would leave half of the GPU idle
 # Bus bandwidth of a collective in bytes per second: NVLink, and one 400 Gb/s card for each GPU between hosts.
 INSIDE_HOST, BETWEEN_HOSTS = 360e9, 180e9
 HIDDEN_SHARE = 0.5  # of the replicas' communication, behind computation
+TO_HOST = 25e9  # each way, with a host's GPUs sharing its PCIe switches
+FP8_SPEED_UP = 1.3  # of the products, net of the conversions
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) -> dict[str, float]:
     """Seconds in one step."""
     assert hardware.peak_flops and hardware.bandwidth
-    model, mesh, remat = config.model, config.mesh, config.train.remat
-    item, pass_tokens = ITEM_BYTES[config.precision.compute], micro_batch(config) * config.data.seq_len
-    tokens, weights = pass_tokens * passes(config), count_parameters(model) / mesh.tensor
+    model, mesh, count = config.model, config.mesh, passes(config)
+    item, pass_tokens = ITEM_BYTES[config.precision.compute], micro_batch(config) * config.data.seq_len / mesh.context
+    tokens, sizes = pass_tokens * count / mesh.pipeline, local_sizes(config)  # as if through all the layers
     peak = hardware.peak_flops / (FP32_SLOWDOWN if item == 4 else 1) / (1 + HALF_SPEED_TOKENS / pass_tokens)
+    units = [unit for stage in stages(config) for unit in stage]
+    redone = {
+        kind: sum(len(u.layers) for u in units if u.remat == kind) / model.layers for kind in ("selective", "full")
+    }
 
     attention: float = attention_flops(model, config.data.seq_len)
-    products, head = flops_per_token(model, config.data.seq_len) - attention, 6 * model.vocab_size * model.width
-    products += (products - head) / 3 * (remat == "full")
-    attention *= (7 + 2 * (remat == "full")) / 6  # its backward pass makes the scores again
+    head, sparse = 6 * model.vocab_size * model.width, model.layers // model.moe.every if model.moe.experts else 0
+    products = flops_per_token(model, config.data.seq_len) - attention - head
+    rows = expert_rows(model) * (1 if model.moe.capacity_factor else 4 / 3)  # dropless tiles are computed twice
+    products += 6 * sparse * (rows - model.moe.top_k) * (2 + model.gated_mlp) * model.width * model.mlp_width
+    products = (
+        products * (1 + redone["full"] / 3) / (FP8_SPEED_UP if config.precision.fp8 and hardware.has_fp8 else 1) + head
+    )
+    attention *= (7 + 2 * redone["full"]) / 6  # its backward pass makes the scores again
 
     # Values read and written for each token between the products, as counted in the compiled step.
-    q_and_k = (model.heads + model.kv_heads) * model.head_dim
-    layer = (
-        22 * model.width
-        + ((8 if model.gated_mlp else 5) * model.mlp_width + (9 if model.qk_norm else 4) * q_and_k) / mesh.tensor
+    q_and_k, mlp = (
+        (model.heads + model.kv_heads) * model.head_dim,
+        model.mlp_width * (1 + (rows - 1) * sparse / model.layers),
     )
+    layer = 22 * model.width / (mesh.tensor if mesh.sequence_parallel else 1)
+    layer += ((8 if model.gated_mlp else 5) * mlp + (9 if model.qk_norm else 4) * q_and_k) / mesh.tensor
     if (kernel or choose_kernel(model, config.precision.compute, hardware.platform)) != "cudnn":
         layer += 12 * config.data.seq_len * model.heads / mesh.tensor  # the scores pass through memory
-    values = model.layers * layer * (1 if remat == "none" else 1.4) + 3 * model.vocab_size / mesh.tensor
-    accumulated = weights / (mesh.data if mesh.zero == 2 else 1) * passes(config) * (passes(config) > 1)
-    moved = item * tokens * values + 10 * accumulated + 34 * weights / (mesh.data if mesh.zero else 1)
+    layer *= 1 + 0.4 * sum(redone.values()) + (mesh.pipeline > 1) * (1 - redone["full"])  # in and out of the rings
+    values = model.layers * layer + 3 * model.vocab_size / mesh.tensor
+    accumulated = (sizes.shard if mesh.zero >= 2 else sizes.whole) * count * (count > 1)
+    moved = item * tokens * values + 10 * accumulated + 34 * sizes.stored
 
-    reduced = ITEM_BYTES[config.precision.reduce] * (2, 1, passes(config))[mesh.zero]
-    replicas = weights * (reduced + item * bool(mesh.zero)) * (1 - 1 / mesh.data) * (1 - HIDDEN_SHARE)
-    tensor = (5 if remat == "full" else 4) * model.layers * 2 * item * tokens * model.width * (1 - 1 / mesh.tensor)
-    return {
+    # Bytes that a device sends, by the axis whose links they take.
+    wire, stream, rounds = ITEM_BYTES[config.precision.reduce], item * tokens * model.width, 4 + redone["full"]
+    gathers, reductions = (0, 1, 1, 2 * count)[mesh.zero], count if mesh.zero >= 2 else 1
+    copies = (
+        mesh.data // mesh.zero_group
+        if mesh.zero_group
+        else 1
+        if mesh.zero
+        else device_count(mesh) // mesh.tensor // mesh.pipeline
+    )
+    to_experts = model.moe.top_k * (model.moe.capacity_factor or max(mesh.expert / model.moe.top_k, 1))
+    sent = {
+        DATA: (sizes.whole - sizes.shard) * (item * gathers + wire * reductions) * (1 - HIDDEN_SHARE),
+        COPY: 2 * wire * sizes.shard * (1 - 1 / copies) * (1 - HIDDEN_SHARE),
+        TENSOR: 2 * rounds * model.layers * stream * (1 - 1 / mesh.tensor),
+        CONTEXT: rounds * model.layers * item * tokens * q_and_k / mesh.tensor * (1 - 1 / mesh.context),
+        EXPERT: rounds * sparse * stream * to_experts * (1 - 1 / mesh.expert),
+        PIPELINE: (2 * stream * mesh.pipeline * mesh.virtual_stages + (item + 4) * sizes.shard) * (mesh.pipeline > 1),
+    }
+    offloaded = memory_on_host(config, hardware.platform)
+    parts = {
         "products": tokens * products / mesh.tensor / (peak * PRODUCT_SHARE),
         "attention": tokens * attention / mesh.tensor / (peak * ATTENTION_SHARE),
         "other_kernels": moved / (hardware.bandwidth * BANDWIDTH_SHARE),
-        "communication": replicas / link(mesh.data * mesh.tensor) + tensor / link(mesh.tensor),
+        "communication": sum(size / link(mesh, axis) for axis, size in sent.items()),
+        "offload": 2 * (offloaded["optimizer"] + offloaded["activations"] * count) / TO_HOST,
+    }
+    idle = bubble(config, count) if mesh.pipeline > 1 else 0
+    # The last stage has the head to itself, and the others wait for it.
+    waits = sum(parts.values()) * idle / (1 - idle) + tokens * (mesh.pipeline - 1) * head / mesh.tensor / (
+        peak * PRODUCT_SHARE
+    )
+    return {
+        name: seconds
+        for name, seconds in (parts | {"pipeline_bubble": waits}).items()
+        if seconds or name == "communication"
     }
 
 
-def link(span: int) -> float:
+def link(mesh: MeshConfig, axis: str) -> float:
+    sizes = axis_sizes(mesh)
+    span = math.prod(list(sizes.values())[list(sizes).index(axis) :])
     return INSIDE_HOST if span <= HOST_DEVICES else BETWEEN_HOSTS
 
 
@@ -61,6 +109,20 @@ def step_seconds(config: Config, hardware: Hardware, kernel: str | None = None) 
 
 
 def speed_warnings(config: Config, hardware: Hardware) -> list[str]:
+    warnings = attention_warnings(config, hardware)
+    if config.precision.fp8 and not hardware.has_fp8:
+        warnings.append(f"FP8 is emulated on the {hardware.name}: the numbers are the same, and the step is slower.")
+    if config.mesh.pipeline > 1 and (idle := bubble(config, passes(config))) > 0.25:
+        warnings.append(
+            f"The pipeline waits for {idle:.0%} of each step. Lower train.micro_batch, raise mesh.virtual_stages or "
+            "train.global_batch, or even out the stages."
+        )
+    if config.mesh.sequence_parallel and config.mesh.tensor == 1:
+        warnings.append("mesh.sequence_parallel splits nothing, since mesh.tensor is 1.")
+    return warnings
+
+
+def attention_warnings(config: Config, hardware: Hardware) -> list[str]:
     obstacle = cudnn_obstacle(config.model, config.precision.compute, hardware.platform)
     if hardware.platform != "gpu" or config.model.attention != "auto" or not obstacle:
         return []

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.config.batch_sizes import batch_sizes
-from jaxlm.config.devices import on_devices, passes, usable_meshes
+from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.layouts import bubble, describe_mesh, device_count
 from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import training_sources
@@ -20,8 +21,8 @@ from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
 from jaxlm.plan.fit import advice, fits, layout_flags, layouts, with_micro_batch
 from jaxlm.plan.hardware import HOST_DEVICES, Hardware
-from jaxlm.plan.memory import memory_bytes, memory_parts
-from jaxlm.plan.size import count_parameters, flops_per_token
+from jaxlm.plan.memory import memory_bytes, memory_on_host, memory_parts
+from jaxlm.plan.size import active_sizes, count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings, step_seconds, time_parts
 from jaxlm.step.compile import compiled_memory
 
@@ -31,12 +32,10 @@ TOKENIZED_FOR_A_PLAN = 2**26  # bytes of raw files
 
 def default_devices(config: Config) -> int:
     """The mesh's own size if it states one; otherwise as much of one host as the batch can use."""
-    if config.mesh.data > 0:
-        return config.mesh.data * config.mesh.tensor
-    for replicas in range(HOST_DEVICES // config.mesh.tensor, 1, -1):
-        if config.train.global_batch % (replicas * (config.train.micro_batch or 1)) == 0:
-            return replicas * config.mesh.tensor
-    return config.mesh.tensor
+    mesh, least = config.mesh, device_count(replace(config.mesh, data=1))
+    rows = mesh.expert * (config.train.micro_batch or 1)
+    sizes = (data for data in range(HOST_DEVICES // least, 1, -1) if config.train.global_batch % (data * rows) == 0)
+    return least * (mesh.data if mesh.data > 0 else next(sizes, 1))
 
 
 def samples(config: Config) -> int:
@@ -59,7 +58,7 @@ def source_usage(config: Config) -> list[dict[str, Any]]:
 
 
 def estimate(config: Config, hardware: Hardware) -> dict[str, Any]:
-    seconds, devices = step_seconds(config, hardware), config.mesh.data * config.mesh.tensor
+    seconds, devices = step_seconds(config, hardware), device_count(config.mesh)
     speed = config.train.global_batch * config.data.seq_len / seconds / devices
     hours = samples(config) / config.train.global_batch * seconds / 3600
     return {
@@ -73,9 +72,7 @@ def estimate(config: Config, hardware: Hardware) -> dict[str, Any]:
 
 def search(config: Config, devices: int, hardware: Hardware) -> list[Config]:
     """The layouts that fit, the fastest first; if none does, the one that comes nearest."""
-    if not usable_meshes(config, devices):
-        on_devices(config, devices)  # raises, with the batch sizes that would work
-    options = list(layouts(config, devices))
+    options = list(layouts(config, devices)) or [on_devices(config, devices)]  # which raises, with what would work
     fitting = sorted((option for option in options if fits(option, hardware)), key=lambda o: step_seconds(o, hardware))
     return fitting[:RANKED] or [min(options, key=lambda option: memory_bytes(option, hardware.platform))]
 
@@ -87,11 +84,12 @@ def summarise(
     if devices < 1:
         raise ConfigError(f"--devices must be at least 1, not {devices}.")
     # Only for its check of the groups, which would otherwise first fail on the cluster.
-    multipliers(config.optimizer, {n: spec.shape for n, spec in specs_of(config.model).items()}, config.model.layers)
-    ranking = search(config, devices, hardware) if searched else []
+    multipliers(config.optimizer, specs_of(config.model), config.model.layers)
+    asked, ranking = config, search(config, devices, hardware) if searched else []
     config = ranking[0] if searched else with_micro_batch(on_devices(config, devices), hardware)
     plan: dict[str, Any] = {
         "parameters": count_parameters(config.model),
+        "active_parameters": sum(active_sizes(config.model).values()),
         "flops_per_token": flops_per_token(config.model, config.data.seq_len),
         "steps": config.train.steps,
         "tokens": samples(config) * config.data.seq_len,
@@ -99,6 +97,9 @@ def summarise(
         "devices": devices,
         "hardware": hardware.name,
         "passes": passes(config),
+        "layout": describe_mesh(config.mesh),
+        "bubble": bubble(config, passes(config)),
+        "host_memory_bytes": sum(memory_on_host(config, hardware.platform).values()),
         "compiled": compiled,
         "memory_parts": memory_parts(config, hardware.platform),
         "memory_bytes_by_formula": memory_bytes(config, hardware.platform),
@@ -114,7 +115,11 @@ def summarise(
     plan["advice"] = None if plan["fits"] else advice(config, hardware, peak)
     if searched:
         plan["search"] = [
-            {"flags": layout_flags(o), "memory_bytes": memory_bytes(o, hardware.platform), **estimate(o, hardware)}
+            {
+                "flags": layout_flags(o, asked),
+                "memory_bytes": memory_bytes(o, hardware.platform),
+                **estimate(o, hardware),
+            }
             for o in ranking
             if fits(o, hardware)
         ]

@@ -12,18 +12,22 @@ def part(name: str) -> str:
 
 def as_text(plan: dict[str, Any]) -> str:
     mesh, train, estimate = plan["config"]["mesh"], plan["config"]["train"], plan["estimate"]
-    layout = f"data {mesh['data']} x tensor {mesh['tensor']}, ZeRO-{mesh['zero']}, recomputation {train['remat']}"
-    batch = f"micro-batch {train['micro_batch']} x passes {plan['passes']} x replicas {mesh['data']}"
+    layout = f"{plan['layout']}, recomputation {train['remat']}"
+    batch = f"micro-batch {train['micro_batch']} x passes {plan['passes']} x replicas {mesh['data'] * mesh['expert']}"
     memory = f"{plan['memory_bytes'] / GIB:.1f} of {plan['memory_limit_bytes'] / GIB:.1f} GiB"
     speed = f"{estimate['step_seconds']:.3g} s, {estimate['tokens_per_second_per_device']:,.0f} tokens/s on each GPU"
     rows = [
         ("Parameters", f"{plan['parameters']:,}"),
+        *[("  active for a token", f"{plan['active_parameters']:,}")]
+        * (plan["active_parameters"] < plan["parameters"]),
         ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),
         ("Steps", f"{plan['steps']:,}"),
         ("Tokens", f"{plan['tokens']:,}"),
         *((f"  {usage['name']}", describe(usage)) for usage in plan["sources"]),
         ("Devices", f"{plan['devices']} {plan['hardware']}: {layout}"),
         ("Batch", f"{train['global_batch']} = {batch}"),
+        *[("Pipeline bubble", f"{plan['bubble']:.1%} of a step")] * (mesh["pipeline"] > 1),
+        *[("Host memory per device", f"{plan['host_memory_bytes'] / GIB:.1f} GiB")] * bool(plan["host_memory_bytes"]),
         ("Memory per device", f"{memory} ({'compiled' if plan['compiled'] else 'estimated'})"),
         *((part(name), f"{size / GIB:.1f} GiB") for name, size in plan["memory_parts"].items() if size > GIB / 20),
         ("Fits", "yes" if plan["fits"] else f"no. {plan['advice']}"),
@@ -32,7 +36,7 @@ def as_text(plan: dict[str, Any]) -> str:
         rows.append(("Collectives per step", "what one device puts in (compiled)"))
         rows += [(f"  {kind}", f"{c['bytes'] / 1e9:.3f} GB in {c['calls']:,} calls") for kind, c in collectives.items()]
     rows += [
-        ("Step", f"{speed} (an estimate, not checked on a GPU)"),
+        ("Step", f"{speed} (an estimate)"),
         *((part(name), f"{seconds:.3f} s") for name, seconds in estimate["step_parts"].items()),
         ("Training time", f"{estimate['hours']:,.1f} hours, {estimate['gpu_hours']:,.1f} GPU hours (an estimate)"),
     ]
@@ -43,5 +47,5 @@ def as_text(plan: dict[str, Any]) -> str:
             f"{option['tokens_per_second_per_device']:>12,.0f} {option['memory_bytes'] / GIB:>6.1f}  {option['flags']}"
             for option in ranking
         ]
-        lines += ["", f"Best: {ranking[0]['flags']}"]
+        lines += ["", f"Best: {ranking[0]['flags'] or 'the config as it is'}"]
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in plan["warnings"])])

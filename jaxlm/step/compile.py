@@ -17,18 +17,22 @@ def abstract_batch(setup: Setup, fields: Collection[str]) -> dict[str, jax.Shape
     return {name: jax.ShapeDtypeStruct(shape, field_type(name), sharding=sharding) for name in fields}
 
 
+def options_of(setup: Setup) -> dict[str, Any]:
+    return compiler_options(setup.config.compiler, setup.platform, setup.config.precision.fp8)
+
+
 def compile_train_step(
     setup: Setup, fields: Collection[str], platform: str | None = None, **more_options: Any
 ) -> jax.stages.Compiled:
     """For batches that hold these fields."""
-    options = compiler_options(setup.config.compiler, setup.platform) | more_options
+    options = options_of(setup) | more_options
     step = jax.jit(make_train_step(setup), donate_argnums=0)
     traced = step.trace(setup.abstract_state(), abstract_batch(setup, fields))
     return traced.lower(lowering_platforms=(platform,) if platform else None).compile(options)
 
 
 def jit_eval_step(setup: Setup) -> EvalStep:
-    return jax.jit(make_eval_step(setup), compiler_options=compiler_options(setup.config.compiler, setup.platform))
+    return jax.jit(make_eval_step(setup), compiler_options=options_of(setup))
 
 
 def compiled_memory(compiled: jax.stages.Compiled) -> dict[str, int]:

@@ -12,12 +12,14 @@ from jax import Array
 from jaxlm.config.devices import on_devices
 from jaxlm.config.schema import Config
 from jaxlm.model.params import Params, init_params
+from jaxlm.model.transformer import specs_of
 from jaxlm.objectives.causal_lm import CausalLM
 from jaxlm.optim.groups import multipliers
 from jaxlm.optim.guards import Guard, init_guard
 from jaxlm.optim.loss_scale import Scaler, init_scaler
 from jaxlm.optim.optimizer import make_optimizer
 from jaxlm.parallel.mesh import make_mesh, replicated, target_platform
+from jaxlm.step.fp8_scales import Scaling, init_scaling
 from jaxlm.step.layout import Layout
 
 
@@ -27,6 +29,7 @@ class TrainState(struct.PyTreeNode):
     opt_state: optax.OptState
     scaler: Scaler
     guard: Guard
+    fp8: Scaling | None = None
 
 
 def guard_counts(state: TrainState) -> dict[str, int]:
@@ -49,15 +52,28 @@ class Setup:
         scales = multipliers(config.optimizer, self.layout.shapes, config.model.layers)
         self.optimizer = make_optimizer(config, scales)
 
+    def inputs_of(self, state: TrainState) -> Params:
+        """What the model reads: the parameters, and FP8's scales."""
+        return state.params | (dict(zip(self.layout.products, state.fp8.scales, strict=True)) if state.fp8 else {})
+
     def state_around(self, params: Params) -> TrainState:
         scaler, guard = init_scaler(self.config.precision), init_guard(self.config.guards)
-        return TrainState(jnp.int32(0), params, self.optimizer.init(params), scaler, guard)
+        return TrainState(
+            jnp.int32(0),
+            params,
+            self.optimizer.init(params),
+            scaler,
+            guard,
+            init_scaling(self.config, self.layout.products),
+        )
 
     def abstract_state(self) -> TrainState:
         """Shapes and shardings. Whatever is kept under a parameter's name is stored as that parameter is."""
 
         def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             sharding = self.layout.stored.get(getattr(path[-1], "key", ""), replicated(self.mesh))
+            if self.config.train.offload_optimizer and path[0].name == "opt_state" and leaf.ndim:
+                sharding = sharding.with_memory_kind("pinned_host")
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in self.layout.shapes.items()}
@@ -67,5 +83,5 @@ class Setup:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
 
     def init_state(self, params: Params | None = None) -> TrainState:
-        params = params or init_params(self.objective.specs, self.config.train.seed, self.layout.stored)
+        params = params or init_params(specs_of(self.config.model), self.config.train.seed, self.layout.stored)
         return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)(params)

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxlm.config.schema import ModelConfig
 from jaxlm.objectives.causal_lm import Batch
+from jaxlm.ops.routing import Routing
 from jaxlm.optim.guards import for_step, judge
 from jaxlm.optim.loss_scale import can_back_off, current_scale, update_scaler
 from jaxlm.optim.schedule import rate_schedule
+from jaxlm.step.fp8_scales import update_scaling
 from jaxlm.step.passes import batch_gradients, batch_loss, normalised
 from jaxlm.step.state import Setup, TrainState
 
@@ -26,19 +29,24 @@ def make_train_step(setup: Setup) -> TrainStep:
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         scale = current_scale(config.precision, state.scaler)
         batch, weight = normalised(setup, batch, scale, state.step)
-        losses, grads = jax.tree.map(lambda x: x / scale, batch_gradients(setup, state.params, batch))
-        grad_norm = optax.tree.norm(grads)
+        losses, grads = batch_gradients(setup, setup.inputs_of(state), batch)
+        maxima = jnp.array([grads.pop(name) for name in setup.layout.products])
+        losses, grads = jax.tree.map(lambda x: x / scale, (losses, grads))
+        grad_norm, moments = optax.tree.norm(grads), state.opt_state
+        if config.train.offload_optimizer:
+            moments, grad_norm = lax.optimization_barrier((moments, grad_norm))  # not while the passes need the room
+            moments = jax.device_put(moments, jax.memory.Space.Device)
 
         guard = for_step(config, state.guard, state.step)
         with jax.named_scope("optimizer"):
             where = dict(step=state.step, rate_factor=guard.rate_factor)
-            updates, opt_state = setup.optimizer.update(grads, state.opt_state, state.params, **where)
+            updates, opt_state = setup.optimizer.update(grads, moments, state.params, **where)
             updated = optax.apply_updates(state.params, updates), opt_state
         # A skipped update leaves weights and moments as they were; the step, the data and the schedule move on.
-        finite = jnp.isfinite(grad_norm) & jnp.isfinite(losses.total)
+        finite = jnp.isfinite(grad_norm) & jnp.isfinite(losses.total) & jnp.isfinite(maxima).all()
         excused = can_back_off(config.precision, state.scaler) & jnp.isfinite(losses.total)
         accepted, judged = judge(config.guards, guard, losses.cross_entropy, finite, excused, has_targets=weight != 0)
-        params, opt_state = optax.tree.where(accepted, updated, (state.params, state.opt_state))
+        params, opt_state = optax.tree.where(accepted, updated, (state.params, moments))
         scaler = update_scaler(config.precision, state.scaler, finite)
 
         metrics = {
@@ -54,15 +62,31 @@ def make_train_step(setup: Setup) -> TrainStep:
         }
         if config.model.z_loss:
             metrics["z_loss"] = losses.total - losses.cross_entropy
-        state = TrainState(step=state.step + 1, params=params, opt_state=opt_state, scaler=scaler, guard=judged)
-        return lax.with_sharding_constraint(state, shardings), metrics
+        if losses.routing:
+            metrics |= routing_metrics(config.model, losses.routing)
+        fp8 = state.fp8 and update_scaling(config.precision.fp8_scaling, state.fp8, maxima, state.step)
+        state = TrainState(
+            state.step + 1, params, opt_state, scaler, judged, optax.tree.where(accepted, fp8, state.fp8)
+        )
+        place = jax.device_put if config.train.offload_optimizer else lax.with_sharding_constraint
+        return place(state, shardings), metrics
 
     return train_step
+
+
+def routing_metrics(model: ModelConfig, routing: Routing) -> Metrics:
+    shares = routing.shares[model.moe.every - 1 :: model.moe.every]
+    return {
+        "moe_balance_loss": routing.balance_loss,
+        "moe_max_load": shares[:, :-1].max() * model.moe.experts,
+        "moe_min_load": shares[:, :-1].min() * model.moe.experts,
+        "moe_dropped": shares[:, -1].mean(),
+    }
 
 
 def make_eval_step(setup: Setup) -> EvalStep:
     def eval_step(state: TrainState, batch: Batch) -> Metrics:
         batch, weight = normalised(setup, batch, 1.0)
-        return {"loss": batch_loss(setup, state.params, batch).cross_entropy, "weight": weight}
+        return {"loss": batch_loss(setup, setup.inputs_of(state), batch).cross_entropy, "weight": weight}
 
     return eval_step

@@ -14,7 +14,7 @@ from jaxlm.data.chat import ChatEncoder
 from jaxlm.data.tokenizer import load_tokenizer
 from jaxlm.main import run_command
 from tests.families import OPTIONS, config_of, exported, logits_of, weights_of, write_tasks
-from tests.helpers import assert_close
+from tests.helpers import assert_close, take_steps, tiny
 
 pytestmark = pytest.mark.oracle
 
@@ -25,6 +25,7 @@ LLAMA3 = dict(rope_type="llama3", factor=4.0, low_freq_factor=1.0, high_freq_fac
 THEIRS = {
     "llama": dict(rope_parameters=LLAMA3 | dict(original_max_position_embeddings=32), **GROUPED),
     "mistral": dict(sliding_window=9, head_dim=10, **GROUPED),
+    "mixtral": dict(num_local_experts=5, num_experts_per_tok=2, **GROUPED),
     "qwen2": dict(use_sliding_window=True, sliding_window=6, max_window_layers=2, tie_word_embeddings=True, **GROUPED),
     "qwen3": dict(head_dim=16, attention_bias=True, hidden_act="relu", **GROUPED),
     "gpt_neox": dict(use_parallel_residual=False, intermediate_size=56, hidden_act="gelu_fast"),
@@ -125,6 +126,18 @@ def test_real_weights_give_their_logits_continuations_and_tensors(name, tmp_path
     assert written.keys() == given.keys()
     assert all(np.array_equal(written[key], x.astype(np.float32)) for key, x in given.items())
     assert weights_of(tmp_path).keys() == weights_of(name).keys()
+
+
+def test_mixtrals_router_gradients_match(tmp_path):
+    import torch
+
+    model = theirs(folder := exported("mixtral", tmp_path / "out")).requires_grad_(True)
+    model(torch.tensor(TOKENS), labels=torch.tensor(TOKENS)).loss.backward()
+    changes = dict(optimizer=dict(clip_norm=None, beta1=0), model=dict(moe=dict(experts=3, aux_weight=0)))
+    batch = dict(inputs=TOKENS[:, :-1], targets=TOKENS[:, 1:], weights=np.ones((2, 39)))
+    ours = take_steps(tiny(train=dict(init_from=folder), **changes), [batch])[0].opt_state["direction"].mu
+    for i, layer in enumerate(model.model.layers):
+        assert_close(ours[f"layers.{i}.mlp.router.weight"].T, layer.mlp.gate.weight.grad.numpy(), 1e-4)
 
 
 def test_each_kind_of_request_gets_the_answers_of_lm_evals_own_back_end(tmp_path):

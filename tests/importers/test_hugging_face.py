@@ -13,7 +13,17 @@ SMALL = dict(model_type="llama", hidden_size=64, num_attention_heads=4, num_hidd
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "llama-3-8b", "llama-3.1-8b", "llama-3.2-1b", "mistral-7b-v0.1", "qwen2.5-0.5b", "qwen3-0.6b"]
+    "name",
+    [
+        "gpt2",
+        "llama-3-8b",
+        "llama-3.1-8b",
+        "llama-3.2-1b",
+        "mistral-7b-v0.1",
+        "mixtral-8x7b",
+        "qwen2.5-0.5b",
+        "qwen3-0.6b",
+    ],
 )
 def test_a_public_config_imports_with_its_published_size(name, shared, tmp_path, capsys):
     source = shared / f"configs/hf/{name}.json"

@@ -17,7 +17,7 @@ from jaxlm.main import run_command
 from tests.families import exported, logits_of, random_model, weights_of
 from tests.helpers import stream, write_jsonl
 
-LAYOUTS = [("qwen2", 1, 1), ("gpt2", 4, 2)]
+LAYOUTS = [("qwen2", 1, 1), ("gpt2", 4, 2), pytest.param("mixtral", 4, 2, marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,168 @@
+"""Which layouts a model can take, and how its layers fall into pipeline stages and units of recomputation."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
+from jaxlm.config.model import is_sparse, window_of
+from jaxlm.config.schema import Config, Fp8Scaling, MeshConfig, ModelConfig
+
+AXES = ("data", "tensor", "context", "pipeline", "expert")
+
+
+class Unit(NamedTuple):
+    """Layers in a row that are recomputed together, or not at all."""
+
+    layers: range
+    remat: str = "none"
+
+
+def replicas(mesh: MeshConfig) -> int:
+    return mesh.data * mesh.expert
+
+
+def device_count(mesh: MeshConfig) -> int:
+    return math.prod(getattr(mesh, axis) for axis in AXES)
+
+
+def describe_mesh(mesh: MeshConfig) -> str:
+    sizes = [f"{axis} {getattr(mesh, axis)}" for axis in AXES if axis in AXES[:2] or getattr(mesh, axis) > 1]
+    return " x ".join(sizes) + ", sequence parallel" * mesh.sequence_parallel + f", ZeRO-{mesh.zero}"
+
+
+def tensor_sizes(model: ModelConfig) -> list[int]:
+    """The values of `mesh.tensor` that this model can take."""
+    return divisors(math.gcd(model.kv_heads, model.mlp_width))
+
+
+def stages(config: Config) -> list[list[Unit]]:
+    """In the order of the layers. Stage s runs on place s % `mesh.pipeline`."""
+    mesh, train = config.mesh, config.train
+    count = mesh.pipeline * mesh.virtual_stages
+    edges = [0, *itertools.accumulate(mesh.stage_layers or [config.model.layers // count] * count)]
+
+    def units(layers: range) -> list[Unit]:
+        size = train.remat_layers
+        if train.remat_method == "block":
+            return [Unit(layers[i : i + 1], train.remat if i < size else "none") for i in range(len(layers))]
+        return [Unit(layers[i : i + size], train.remat) for i in range(0, len(layers), size)]
+
+    return [units(range(*pair)) for pair in itertools.pairwise(edges)]
+
+
+def slots(config: Config) -> list[tuple[int, list[Unit | None]]]:
+    """What the places of a pipeline run side by side: the virtual stage, and each place's unit, if it has one."""
+    every, size = stages(config), config.mesh.pipeline
+    return [
+        (start // size, list(units))
+        for start in range(0, len(every), size)
+        for units in itertools.zip_longest(*every[start : start + size])
+    ]
+
+
+def held_micro_batches(mesh: MeshConfig, virtual_stage: int) -> int:
+    """The most that have gone forward through a stage and not yet back."""
+    size, virtual = mesh.pipeline, mesh.virtual_stages
+    turns = 2 * (size * (virtual - virtual_stage) - 1) + 1
+    return turns if virtual == 1 else size * -(-turns // (size * virtual))
+
+
+def pipeline_turns(mesh: MeshConfig, passes: Any) -> Any:
+    """Until the last micro-batch has gone forward through the last stage."""
+    size, virtual = mesh.pipeline, mesh.virtual_stages
+    return ((passes - 1) // size + 1) * size * virtual + (passes - 1) % size
+
+
+def bubble(config: Config, passes: int) -> float:
+    """The share of a step in which a place of the pipeline waits for the others."""
+    size, turns = config.mesh.pipeline, pipeline_turns(config.mesh, passes)
+    longest = max(unit[-1].layers.stop - unit[0].layers.start for unit in stages(config))
+    return 1 - passes * config.model.layers / size / (turns * longest)
+
+
+def check_layout(config: Config) -> None:
+    check_combinations(config)
+    model, mesh = config.model, config.mesh
+    for name in ("heads", "kv_heads", "mlp_width"):
+        if (size := getattr(model, name)) % mesh.tensor:
+            raise ConfigError(
+                f"model.{name} ({size}) is not a multiple of mesh.tensor ({mesh.tensor}). Set mesh.tensor to "
+                f"{either(tensor_sizes(model))}, or model.{name} to {nearest_multiples(size, mesh.tensor)}."
+            )
+    if model.heads % (mesh.tensor * mesh.context):
+        raise ConfigError(
+            f"mesh.context ({mesh.context}) shares out the heads, and each device has {model.heads // mesh.tensor} of "
+            f"model.heads. Set mesh.context to {either(divisors(model.heads // mesh.tensor))}."
+        )
+    if config.data.seq_len % (parts := sequence_parts(mesh)):
+        raise ConfigError(
+            f"data.seq_len ({config.data.seq_len}) is not a multiple of the {parts} parts that mesh.context and "
+            f"mesh.sequence_parallel cut it into. Set it to {nearest_multiples(config.data.seq_len, parts)}."
+        )
+    if (experts := model.moe.experts or 1) % mesh.expert:
+        raise ConfigError(
+            f"model.moe.experts ({model.moe.experts}) is not a multiple of mesh.expert ({mesh.expert}). Set "
+            f"mesh.expert to {either(divisors(experts))}, "
+            f"or model.moe.experts to {nearest_multiples(experts, mesh.expert)}."
+        )
+    check_stages(config)
+
+
+def sequence_parts(mesh: MeshConfig) -> int:
+    return mesh.context * (mesh.tensor if mesh.sequence_parallel else 1)
+
+
+def check_combinations(config: Config) -> None:
+    model, mesh, train, precision = config.model, config.mesh, config.train, config.precision
+    piped, sparse, grouped = (
+        mesh.pipeline > 1,
+        bool(model.moe.experts),
+        train.remat_layers > 1 or train.remat_method == "block",
+    )
+    unsupported = {
+        "model.moe with mesh.context": sparse and mesh.context > 1,
+        "model.moe with precision.fp8": sparse and precision.fp8,
+        "precision.fp8 with a precision.compute of float16": precision.fp8 and precision.compute == "float16",
+        "model.scan_layers with mesh.pipeline": model.scan_layers and piped,
+        "model.scan_layers with model.moe.every above 1": model.scan_layers and model.moe.every > 1,
+        "model.scan_layers with train.remat_method or train.remat_layers": model.scan_layers and grouped,
+        "train.offload_activations with mesh.pipeline": train.offload_activations and piped,
+    }
+    if combination := next((name for name, holds in unsupported.items() if holds), None):
+        raise ConfigError(f"{combination} is not supported. Leave one out; docs/layouts.md has the table.")
+    idle = {
+        "mesh.virtual_stages needs a mesh.pipeline above 1": mesh.virtual_stages > 1 and not piped,
+        "mesh.stage_layers needs a mesh.pipeline above 1": mesh.stage_layers and not piped,
+        "mesh.zero_group needs a mesh.zero above 0": mesh.zero_group and not mesh.zero,
+        "train.remat_method or train.remat_layers needs a train.remat": grouped and train.remat == "none",
+        "train.offload_activations needs a train.remat": train.offload_activations and train.remat == "none",
+        "precision.fp8_scaling needs precision.fp8": precision.fp8_scaling != Fp8Scaling() and not precision.fp8,
+    }
+    if need := next((name for name, holds in idle.items() if holds), None):
+        raise ConfigError(f"{need}. Set that too, or neither.")
+
+
+def check_stages(config: Config) -> None:
+    model, mesh = config.model, config.mesh
+    count = mesh.pipeline * mesh.virtual_stages
+    near = tuple(model.layers // count + (i >= count - model.layers % count) for i in range(count))
+    uneven = f", or mesh.stage_layers to {','.join(map(str, near))}" if model.layers >= count else ""
+    if mesh.stage_layers and (len(mesh.stage_layers), sum(mesh.stage_layers)) != (count, model.layers):
+        raise ConfigError(
+            f"mesh.stage_layers {mesh.stage_layers} must give mesh.pipeline x mesh.virtual_stages ({count}) numbers "
+            f"that add up to model.layers ({model.layers}). Set those keys to match{uneven}."
+        )
+    if not mesh.stage_layers and model.layers % count:
+        raise ConfigError(
+            f"model.layers ({model.layers}) is not a multiple of mesh.pipeline x mesh.virtual_stages ({count}). "
+            f"Make that product {either(divisors(model.layers))}{uneven}."
+        )
+    for _, units in slots(config):
+        if len({tuple((is_sparse(model, i), window_of(model, i)) for i in unit.layers) for unit in units if unit}) > 1:
+            step = math.lcm(model.moe.every, config.train.remat_layers if config.train.remat_method == "uniform" else 1)
+            raise ConfigError(
+                f"Under mesh.pipeline the stages run side by side, and those that hold layers "
+                f"{' and '.join(str(unit.layers[0]) for unit in units if unit)} are not alike there. Give each stage a "
+                f"multiple of {step} layers (model.moe.every, train.remat_layers), and no model.full_attention_layers."
+            )

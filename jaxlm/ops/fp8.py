@@ -1,0 +1,61 @@
+"""A product in FP8, with delayed scaling: each operand's scale comes from the largest values of earlier steps.
+
+Scales are powers of two, so applying one rounds nothing. On Hopper, XLA turns a product of converted FP8 values into
+one cuBLAS call; elsewhere the same numbers are computed in the wider type.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from jaxlm.config.schema import Fp8Scaling
+
+PerOperand = Float[Array, " 3"]  # the input, the weight, and the output's gradient
+
+
+def formats(config: Fp8Scaling) -> tuple[Any, Any, Any]:
+    return jnp.float8_e4m3fn, jnp.float8_e4m3fn, jnp.float8_e5m2 if config.format == "hybrid" else jnp.float8_e4m3fn
+
+
+def quantize(x: Array, scale: Array, dtype: Any) -> Array:
+    """It saturates. A value that is not finite still shows, in its operand's largest."""
+    limit = float(jnp.finfo(dtype).max)
+    return jnp.clip(x * scale.astype(x.dtype), -limit, limit).astype(dtype)
+
+
+def restored(q: Array, scale: Array, dtype: Any) -> Array:
+    return q.astype(dtype) * (1 / scale).astype(dtype)
+
+
+def largest(x: Array) -> Array:
+    return jnp.abs(x).max().astype(jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def fp8_product(
+    x: Float[Array, "tokens in"], weight: Float[Array, "in out"], scales: PerOperand, config: Fp8Scaling
+) -> Array:
+    """In place of a gradient, `scales` gets the operands' largest magnitudes. Combine those by a maximum."""
+    return _forward(x, weight, scales, config)[0]
+
+
+def _forward(x: Array, weight: Array, scales: PerOperand, config: Fp8Scaling) -> tuple[Array, tuple]:
+    x8, weight8 = quantize(x, scales[0], formats(config)[0]), quantize(weight, scales[1], formats(config)[1])
+    y = restored(x8, scales[0], x.dtype) @ restored(weight8, scales[1], x.dtype)
+    return y, (x8 if config.weight_gradients else x, weight8, scales, largest(x), largest(weight))
+
+
+def _backward(config: Fp8Scaling, saved: tuple, grad: Array) -> tuple[Array, Array, PerOperand]:
+    x, weight8, scales, *maxima = saved
+    grad8 = quantize(grad, scales[2], formats(config)[2])
+    d_x = restored(grad8, scales[2], grad.dtype) @ restored(weight8, scales[1], grad.dtype).T
+    operands = (restored(x, scales[0], grad.dtype), restored(grad8, scales[2], grad.dtype))
+    d_weight = jnp.einsum("ti,to->io", *(operands if config.weight_gradients else (x, grad)))
+    return d_x, d_weight, jnp.stack([*maxima, largest(grad)])
+
+
+fp8_product.defvjp(_forward, _backward)

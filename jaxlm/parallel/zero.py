@@ -1,0 +1,53 @@
+"""ZeRO's two moves inside `shard_map`, and ZeRO-3's weights, which are gathered only where they are used."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+
+from jaxlm.parallel.axes import Placement
+
+Tree = TypeVar("Tree")
+
+
+@jax.named_scope("gather_weights")
+def gather(x: Array, placement: Placement) -> Array:
+    return lax.all_gather(x, placement.zero_axes, axis=placement.dim, tiled=True) if placement.zero_axes else x
+
+
+@jax.named_scope("reduce_gradients")
+def scatter(grad: Array, placement: Placement, wire: Any) -> Array:
+    """Sums over the devices that share the array out, in the type `wire`, and leaves each with its own part."""
+    if not placement.zero_axes:
+        return grad
+    return lax.psum_scatter(grad.astype(wire), placement.zero_axes, scatter_dimension=placement.dim, tiled=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sharded:
+    shard: Array
+    placement: Placement = field(metadata={"static": True})
+    wire: str = field(metadata={"static": True})
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _whole(shard: Array, placement: Placement, wire: str) -> Array:
+    return gather(shard, placement)
+
+
+_whole.defvjp(
+    lambda shard, placement, _: (gather(shard, placement), None),
+    lambda placement, wire, _, grad: (scatter(grad, placement, wire).astype(grad.dtype),),
+)
+
+
+def whole(tree: Tree) -> Tree:
+    """Any part of a model, with its `Sharded` weights gathered."""
+
+    def gathered(x: Any) -> Any:
+        return _whole(x.shard, x.placement, x.wire) if isinstance(x, Sharded) else x
+
+    return jax.tree.map(gathered, tree, is_leaf=lambda x: isinstance(x, Sharded))
