@@ -36,6 +36,7 @@ GPUS = {
     "staged_adamw": 8,
     "quickstart": 8,
 }
+LARGE_GPUS = {"llama3_8b": 8, "llama3_8b:128k": 16, "mixtral_8x7b": 32, "llama3_70b": 64}
 
 
 class Figure(NamedTuple):
@@ -55,8 +56,9 @@ class Step(NamedTuple):
 @functools.cache
 def step(name: str, *overrides: tuple[str, Any]) -> Step:
     vocabulary = {"model.vocab_size": 257} if name == "quickstart" else {}
-    config = on_devices(checked(jaxlm.load_config(name, vocabulary | dict(overrides))), GPUS[name])
-    compiled = compile_for_h100(config, GPUS[name])
+    gpus = (GPUS | LARGE_GPUS)[name]
+    config = on_devices(checked(jaxlm.load_config(name, vocabulary | dict(overrides))), gpus)
+    compiled = compile_for_h100(config, gpus)
     peak = sum(compiled_memory(compiled).values())
     return Step(compiled.as_text(), peak, memory_bytes(config, "gpu"), count_parameters(config.model))
 
@@ -117,10 +119,13 @@ CHECKS: dict[str, Callable[[], list[Figure]]] = {
     "scaling": scaling,
 }
 
+
+def report(checks: dict[str, Callable[[], list[Figure]]], names: list[str]) -> None:
+    for check in names or checks:
+        for name, value, low, high in checks[check]():
+            verdict = "ok" if low <= value <= high else "MISSED"
+            print(f"{name:<48}{value:>12,.3f}  {verdict} ({low:g} to {high:g})", flush=True)
+
+
 if __name__ == "__main__":
-    for check in sys.argv[1:] or CHECKS:
-        for name, value, low, high in CHECKS[check]():
-            print(
-                f"{name:<44}{value:>12,.3f}  {'ok' if low <= value <= high else 'MISSED'} ({low:g} to {high:g})",
-                flush=True,
-            )
+    report(CHECKS, sys.argv[1:])

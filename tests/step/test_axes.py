@@ -60,7 +60,7 @@ def assert_matches_one_device(model, mesh, **train):
     (state, history), (expected, expected_history) = take_steps(config, batches(config), devices=8), alone(model)
     assert history[0]["grad_norm"] > 0.5  # so it is clipped
     for metrics, wanted in zip(history, expected_history, strict=True):
-        assert metrics == pytest.approx(wanted, abs=1e-5)
+        assert jax.tree.map(float, metrics) == pytest.approx(jax.tree.map(float, wanted), abs=1e-5)
     for name, value in state.params.items():
         np.testing.assert_allclose(value, expected.params[name], rtol=0, atol=2e-6, err_msg=name)
     return state

@@ -1,0 +1,140 @@
+"""Large models and each parallel axis, as compiled for H100 on a machine without one.
+
+    JAXLM_TEST_DATA=... python -m benchmarks.large [NAME ...]
+
+The whole models take minutes each to compile. `make test-h100` holds the other figures to their targets.
+"""
+
+import functools
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.compiled import Figure, Step, report, step
+from jaxlm.ops.experts import tile_rows
+from jaxlm.plan.collectives import count_collectives
+from jaxlm.plan.hardware import GIB, named_hardware
+
+# A slice of Llama 3 8B on 8 GPUs. A step has two passes of one sequence for each replica.
+LAYERS, LENGTH, WIDTH, MLP = 2, 8192, 4096, 14_336
+STREAM = 2 * LENGTH * WIDTH  # bytes
+LAYER = 2 * WIDTH * (2 * WIDTH + 2 * 1024 + 3 * MLP)
+
+
+def sliced(replicas: int, passes: int = 2, **changes: Any) -> Step:
+    sizes = {"model.layers": LAYERS, "model.vocab_size": 1024, "train.global_batch": replicas * passes, "mesh.zero": 1}
+    return step("llama3_8b", *(sizes | {key.replace("__", "."): x for key, x in changes.items()}).items())
+
+
+def moved(name: str, compiled: Step, kind: str, needed: float) -> list[Figure]:
+    """The bytes that a device puts into one kind of collective, over what the method needs; and the memory."""
+    return [
+        Figure(f"{name}: {kind} over the need", count_collectives(compiled.hlo)[kind]["bytes"] / needed, 0.85, 1.15),
+        Figure(f"{name}: peak GiB", compiled.peak / GIB),
+        Figure(f"{name}: formula over peak", compiled.formula / compiled.peak, 0.75, 1.3),
+    ]
+
+
+def zero3() -> list[Figure]:
+    compiled, weights = sliced(8, model__layers=6, mesh__zero=3), 6 * LAYER
+    return [
+        *moved("ZeRO-3", compiled, "all-gather", 2 * 2 * weights / 8),  # forward and backward, in each pass
+        moved("ZeRO-3", compiled, "reduce-scatter", 2 * weights)[0],
+    ]
+
+
+def sequence() -> list[Figure]:
+    compiled = sliced(1, mesh__tensor=8, mesh__sequence_parallel=True)
+    return moved("sequence", compiled, "reduce-scatter", 2 * (4 * LAYERS + 2) * STREAM)
+
+
+def context() -> list[Figure]:
+    compiled = sliced(1, mesh__context=8)
+    return moved("context", compiled, "all-to-all", 2 * 2 * LAYERS * 2.5 * STREAM / 8)  # Q, K, V and the output
+
+
+def pipeline() -> list[Figure]:
+    few, many = (sliced(2, passes, model__layers=4, mesh__pipeline=4) for passes in (8, 32))
+    return [
+        *moved("pipeline", few, "collective-permute", 2 * (8 + 2 * 3) * STREAM),  # both ways, in each turn
+        Figure("pipeline: memory at 4 x the micro-batches", many.peak / few.peak, 0.98, 1.02),
+    ]
+
+
+def matrix_flops(compiled: Step) -> float:
+    return runpy.run_path(os.environ["JAXLM_TEST_DATA"] + "/tools/hlo_cost.py")["Counter"](compiled.hlo).total["gemm"]
+
+
+def sparse(experts: int, capacity: float | None) -> Step:
+    return sliced(8, 1, model__layers=1, mesh__expert=8, model__moe__experts=experts, model__moe__capacity_factor=capacity)
+
+
+def expert_flops(compiled: Step) -> float:
+    """In passes of every token through one expert."""
+    return (matrix_flops(compiled) - 6 * LENGTH * WIDTH * (2 * WIDTH + 3 * 1024)) / (6 * LENGTH * 3 * WIDTH * MLP)
+
+
+def experts() -> list[Figure]:
+    return [
+        *moved("experts", sparse(8, 1.25), "all-to-all", 4 * 2.5 * STREAM),
+        *(Figure(f"{n} experts, k 2, capacity 1.25: FLOPs", expert_flops(sparse(n, 1.25)), 2.45, 2.55) for n in (8, 32)),
+    ]
+
+
+def dropless() -> list[Figure]:
+    """The compiled loop's FLOPs for one tile, times the tiles that an even random routing fills."""
+    figures = []
+    for count in (8, 32):
+        sizes = np.random.default_rng(0).multinomial(2 * LENGTH, [1 / count] * count, size=99)
+        tiles = np.ceil(sizes / tile_rows(2 * LENGTH, count)).sum(1).mean()
+        figures.append(Figure(f"{count} experts, k 2, dropless: FLOPs", expert_flops(sparse(count, None)) * tiles))
+    return figures
+
+
+def fp8() -> list[Figure]:
+    hlo = step("d1536_L16", ("model.layers", 2), ("precision.fp8", True)).hlo
+    return [Figure("FP8 calls for each layer's 7 products", hlo.count('target="__cublas$lt$matmul$f8"') / 2, 21, 21)]
+
+
+def offload() -> list[Figure]:
+    def saved(key: str, **common: Any) -> float:
+        return sliced(8, **common).peak - sliced(8, **common, **{key: True}).peak
+
+    moments, kept = 8 * sliced(8).parameters / 8, 8 * STREAM
+    return [
+        Figure("offload: memory saved over the optimizer's", saved("train__offload_optimizer") / moments, 0.8, 1.2),
+        Figure(
+            "offload: memory saved over the activations'",
+            saved("train__offload_activations", train__remat="full", model__layers=8) / kept,
+            0.6,
+            1.2,
+        ),
+    ]
+
+
+def whole(name: str, length: int) -> list[Figure]:
+    """Where a width equals the length, only arrays with a batch and heads can be told from weights."""
+    compiled = step(name)
+    jax.clear_caches()
+    return [
+        Figure(f"{name} peak GiB", compiled.peak / GIB, high=named_hardware("h100").usable_bytes / GIB),
+        Figure(f"{name} formula over peak", compiled.formula / compiled.peak),
+        Figure(f"{name} fused attention calls", compiled.hlo.count('target="__cudnn$fmha'), low=64),
+        Figure(f"{name} arrays of sequence x sequence", len(re.findall(rf"\[(\d+,){{{2 * (length < 2**16)},}}{length},{length}\]", compiled.hlo)), high=0),
+    ]
+
+
+AXES: dict[str, Callable[[], list[Figure]]] = {
+    check.__name__: check for check in (zero3, sequence, context, pipeline, experts, fp8, offload)
+}
+LENGTHS = {"llama3_8b": 8192, "llama3_8b:128k": 131_072, "mixtral_8x7b": 4096, "llama3_70b": 8192}
+
+if __name__ == "__main__":
+    checks = AXES | {"dropless": dropless} | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
+    report(checks, sys.argv[1:])
