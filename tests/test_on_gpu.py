@@ -14,8 +14,8 @@ from tests.helpers import assert_close, random_batch, stored_arrays, tiny
 pytestmark = pytest.mark.gpu
 
 
-def small(**changes):
-    return tiny(model=dict(width=256, mlp_width=512), data=dict(seq_len=256), **changes)
+def small(model=(), **changes):
+    return tiny(model=dict(model, width=256, mlp_width=512), data=dict(seq_len=256), **changes)
 
 
 def first_moments(config, devices, batch):
@@ -56,3 +56,21 @@ def test_scores_and_continuations_match_a_cpus():
         return Scorer(engine).score([([1, 2, 3], ids) for ids in continuations]), continuations
 
     assert_close(results(jax.devices()), results(jax.devices("cpu")), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "tolerance"),
+    [
+        (dict(train=dict(remat="selective", offload_activations=True, offload_optimizer=True)), 3e-2),
+        (dict(model=dict(moe=dict(experts=4, top_k=4))), 3e-2),  # every expert, so that rounding changes no route
+        (dict(model=dict(moe=dict(experts=4, top_k=4, capacity_factor=0.5, overflow="causal"))), 3e-2),
+        (dict(precision=dict(fp8=True)), 0.3),
+    ],
+    ids=["offload", "dropless", "capacity", "fp8"],
+)
+def test_offload_experts_and_fp8_match_a_cpus_fp32(changes, tolerance):
+    exact = small(model=changes.get("model", {}))
+    config = small(**changes)
+    config.precision.compute = "bfloat16"
+    on_gpu, batch = jax.devices()[:1], random_batch(config)
+    assert_close(first_moments(config, on_gpu, batch), first_moments(exact, jax.devices("cpu")[:1], batch), tolerance)
