@@ -72,7 +72,9 @@ def matrix_flops(compiled: Step) -> float:
 
 
 def sparse(experts: int, capacity: float | None) -> Step:
-    return sliced(8, 1, model__layers=1, mesh__expert=8, model__moe__experts=experts, model__moe__capacity_factor=capacity)
+    return sliced(
+        8, 1, model__layers=1, mesh__expert=8, model__moe__experts=experts, model__moe__capacity_factor=capacity
+    )
 
 
 def expert_flops(compiled: Step) -> float:
@@ -83,7 +85,10 @@ def expert_flops(compiled: Step) -> float:
 def experts() -> list[Figure]:
     return [
         *moved("experts", sparse(8, 1.25), "all-to-all", 4 * 2.5 * STREAM),
-        *(Figure(f"{n} experts, k 2, capacity 1.25: FLOPs", expert_flops(sparse(n, 1.25)), 2.45, 2.55) for n in (8, 32)),
+        *(
+            Figure(f"{n} experts, k 2, capacity 1.25: FLOPs", expert_flops(sparse(n, 1.25)), 2.45, 2.55)
+            for n in (8, 32)
+        ),
     ]
 
 
@@ -126,7 +131,11 @@ def whole(name: str, length: int) -> list[Figure]:
         Figure(f"{name} peak GiB", compiled.peak / GIB, high=named_hardware("h100").usable_bytes / GIB),
         Figure(f"{name} formula over peak", compiled.formula / compiled.peak),
         Figure(f"{name} fused attention calls", compiled.hlo.count('target="__cudnn$fmha'), low=64),
-        Figure(f"{name} arrays of sequence x sequence", len(re.findall(rf"\[(\d+,){{{2 * (length < 2**16)},}}{length},{length}\]", compiled.hlo)), high=0),
+        Figure(
+            f"{name} arrays of sequence x sequence",
+            len(re.findall(rf"\[(\d+,){{{2 * (length < 2**16)},}}{length},{length}\]", compiled.hlo)),
+            high=0,
+        ),
     ]
 
 
