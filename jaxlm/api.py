@@ -14,7 +14,8 @@ from jaxlm.checkpoint.saved import open_model
 from jaxlm.config.errors import ConfigError, Interrupted
 from jaxlm.config.load import checked
 from jaxlm.data.batches import HostBatch, TrainingBatches
-from jaxlm.data.sources import Sources, completed
+from jaxlm.data.completion import completed
+from jaxlm.data.encoder_sources import open_sources
 from jaxlm.monitor.signals import stop_requests
 from jaxlm.optim.schedule import Schedule, rate_schedule
 from jaxlm.parallel.peers import Peers
@@ -34,7 +35,7 @@ def init_state(config: ConfigDict, devices: Devices = None) -> TrainState:
     """The state before the first step, sharded by `config.mesh`. `state.params` is a dict of fp32 arrays."""
     setup = _setup(config, devices)
     if source := setup.config.train.init_from:
-        return setup.init_state(load_params(open_model(source).weights(), setup.layout.stored, setup.config))
+        return setup.init_state(load_params(open_model(source), setup.layout.stored, setup.config))
     return setup.init_state()
 
 
@@ -44,7 +45,7 @@ def make_train_step(config: ConfigDict, devices: Devices = None) -> steps.TrainS
 
 
 def make_eval_step(config: ConfigDict, devices: Devices = None) -> steps.EvalStep:
-    """A pure `step(state, batch) -> metrics`: the mean `loss`, and the `weight` that it is the mean over."""
+    """A pure `step(state, batch) -> metrics`: the mean `loss`, the `weight` that it is over, and any accuracies."""
     return steps.make_eval_step(_setup(config, devices))
 
 
@@ -52,7 +53,7 @@ def get_batch(config: ConfigDict, step: int) -> HostBatch:
     """The whole batch that training uses after `step` steps, as NumPy arrays."""
     if operator.index(step) < 0:
         raise ConfigError(f"get_batch takes the number of steps already taken, from 0 up, not {step}.")
-    return TrainingBatches(Sources(completed(with_source(checked(config))))).batch(operator.index(step))
+    return TrainingBatches(open_sources(completed(with_source(checked(config))))).batch(operator.index(step))
 
 
 def make_schedule(config: ConfigDict) -> Schedule:

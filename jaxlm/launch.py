@@ -23,12 +23,13 @@ from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.layouts import describe_mesh
 from jaxlm.config.load import checked
-from jaxlm.config.safeguards import TRAINING_METRICS, watched_metrics
+from jaxlm.config.safeguards import training_metrics, watched_metrics
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.batches import TrainingBatches
 from jaxlm.data.builtin import copy_builtin
-from jaxlm.data.sources import Sources, completed
+from jaxlm.data.completion import completed
+from jaxlm.data.encoder_sources import open_sources
 from jaxlm.data.usage import describe
 from jaxlm.inference.in_run import Evaluation
 from jaxlm.parallel.hosts import check_tensor_is_local, require_same
@@ -76,7 +77,7 @@ class Run:
         self.setup = Setup(config, self.devices)
         require_fit(config, self.hardware)
 
-        sources = Sources(config, workdir)
+        sources = open_sources(config, workdir)
         self.batches, self.evaluation = TrainingBatches(sources), Evaluation(sources)
         self.check_watched()
         identities = self.batches.identities | self.evaluation.identities()
@@ -88,7 +89,9 @@ class Run:
         )
         self.host_rows = HostRows(self.setup.mesh, config.train.global_batch)
         self.first_batch = self.batches.batch(self.start, self.host_rows.rows)
-        self.first_weights = open_model(source).weights() if (source := config.train.init_from) and not stored else None
+        self.source = open_model(name) if (name := config.train.init_from) and not stored else None
+        if self.source:
+            self.source.weights()  # fetches and checks them
         self.stop = min(config.train.steps, config.train.stop_at or config.train.steps)
 
     @property
@@ -107,7 +110,7 @@ class Run:
         check_tensor_is_local(config.mesh.tensor, self.devices)
 
     def check_watched(self) -> None:
-        names = [name for name in watched_metrics(self.config) if name not in TRAINING_METRICS]
+        names = [name for name in watched_metrics(self.config) if name not in training_metrics(self.config)]
         if missing := next((name for name in names if not self.evaluation.gives(name)), None):
             raise ConfigError(
                 f"stop.when, stop.patience or checkpoint.keep_best needs {missing}, which no evaluation of this run "
@@ -193,8 +196,9 @@ class Run:
             return self.restored_state(self.stored)
         if source := self.config.train.init_from:
             log.info(f"Starting from the weights of {source}, with a fresh optimizer.")
-            weights = self.first_weights or open_model(source).weights()
-            return self.setup.init_state(load_params(weights, self.setup.layout.stored, self.config))
+            return self.setup.init_state(
+                load_params(self.source or open_model(source), self.setup.layout.stored, self.config)
+            )
         return self.setup.init_state()
 
     def restored_state(self, stored: Note) -> TrainState:
@@ -213,4 +217,4 @@ class Run:
 
     def peak_tokens_per_second(self) -> float | None:
         peak = self.hardware.peak_flops
-        return peak and peak * len(self.devices) / flops_per_token(self.config.model, self.config.data.seq_len)
+        return peak and peak * len(self.devices) / flops_per_token(self.config)

@@ -16,10 +16,11 @@ from jaxlm.config.load import as_config_dict, checked, override
 from jaxlm.config.schema import Config
 from jaxlm.data.batches import TrainingBatches
 from jaxlm.data.cache import cached
+from jaxlm.data.completion import completed
+from jaxlm.data.encoder_sources import open_sources
 from jaxlm.data.encoding import Encoder
 from jaxlm.data.files import find_files
 from jaxlm.data.indexed import read_shard
-from jaxlm.data.sources import Sources, completed
 from jaxlm.data.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -133,7 +134,7 @@ def text_config(source, train=(), **data):
 
 
 def training_batches(config):
-    return TrainingBatches(Sources(completed(checked(config))))
+    return TrainingBatches(open_sources(completed(checked(config))))
 
 
 def stream(texts):

@@ -8,6 +8,7 @@ import jaxlm
 from jaxlm.inference.engine import Engine
 from jaxlm.inference.generation import Generator
 from jaxlm.inference.scoring import Scorer
+from tests.encoders import encoder
 from tests.families import random_model
 from tests.helpers import assert_close, random_batch, stored_arrays, tiny
 
@@ -74,3 +75,14 @@ def test_offload_experts_and_fp8_match_a_cpus_fp32(changes, tolerance):
     config.precision.compute = "bfloat16"
     on_gpu, batch = jax.devices()[:1], random_batch(config)
     assert_close(first_moments(config, on_gpu, batch), first_moments(exact, jax.devices("cpu")[:1], batch), tolerance)
+
+
+@pytest.mark.parametrize("objective", ["masked_lm", "image_classification"])
+def test_an_encoders_gradients_match_a_cpus(objective):
+    batch = jaxlm.get_batch(encoder(objective), 0)
+    if "lengths" in batch:
+        batch["lengths"][:], batch["masked_positions"] = np.arange(48, 16, -2), batch["masked_positions"] % 16
+    on_gpu = first_moments(encoder(objective, precision=dict(compute="bfloat16")), jax.devices(), batch)
+    exact = first_moments(encoder(objective), jax.devices("cpu")[:1], batch)
+    names = [name for name in exact if not name.endswith("key.bias")]  # whose gradient is rounding alone
+    assert_close([on_gpu[name] for name in names], [exact[name] for name in names], 6e-2)

@@ -20,10 +20,11 @@ from jaxlm.checkpoint.saved import SavedModel, Weights
 from jaxlm.config.errors import ConfigError, DataError, RunError
 from jaxlm.config.hub import read_json
 from jaxlm.config.model import DROPOUT_KEYS
+from jaxlm.config.objectives import CAUSAL, IMAGES
 from jaxlm.config.paths import sync
 from jaxlm.data.chat import ChatEncoder
 from jaxlm.data.tokenizer import named_tokens
-from jaxlm.data.tokenizer_files import tokenizer_files
+from jaxlm.data.tokenizer_files import TEMPLATE_FILE, tokenizer_files
 from jaxlm.importers.families import FAMILIES
 from jaxlm.importers.hugging_face import as_family, exact_family, read_config
 
@@ -38,6 +39,7 @@ def export(saved: SavedModel, out: Path, dtype: str, shard_bytes: int = SHARD_BY
     """Returns the family's title."""
     out, kind = out.expanduser().resolve(), exact_family(saved.model, saved.family)
     check_replaceable(out)
+    saved = saved.trained_part()
     texts, weights = text_files(saved, kind, dtype), saved.weights()
     with appearing_whole(out) as folder:
         texts |= write_weights(folder, Naming(saved.model, FAMILIES[kind]), weights, jnp.dtype(dtype), shard_bytes)
@@ -57,6 +59,8 @@ def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
         log.warning(f"{FAMILIES[kind].title} cannot state model.{' or model.'.join(lost)}, which only training uses.")
     if saved.model.moe.capacity_factor:
         log.warning("The model was trained with a capacity for its experts. In transformers it drops no token.")
+    if saved.model.objective != CAUSAL:
+        return encoder_files(saved, settings | {"dtype": dtype, "torch_dtype": dtype})
     # Left unstated, these would be the family's defaults: ids of some other tokenizer.
     ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     ids |= {key: saved.generation[key] for key in ids if key in saved.generation}
@@ -76,6 +80,24 @@ def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
         "config.json": json.dumps(settings | ids | {"dtype": dtype, "torch_dtype": dtype}, indent=2),
         "generation_config.json": json.dumps(generation, indent=2),
     }
+
+
+def encoder_files(saved: SavedModel, settings: dict[str, Any]) -> dict[str, str]:
+    texts, image = {}, saved.model.image
+    if saved.model.objective == IMAGES:
+        scaling = {
+            f"image_{key}": np.broadcast_to(getattr(image, key), image.channels).tolist() for key in ("mean", "std")
+        }
+        size = {"height": image.height, "width": image.width}
+        texts["preprocessor_config.json"] = json.dumps(
+            {"image_processor_type": "ViTImageProcessor", "size": size, **scaling}
+        )
+    elif saved.data.tokenizer:
+        texts = tokenizer_files(saved.tokenizer(), None)
+        del texts[TEMPLATE_FILE]
+    else:
+        log.warning(f"{saved.name} has no tokenizer, so the export has none. To add one, give --tokenizer=NAME.")
+    return texts | {"config.json": json.dumps(settings, indent=2)}
 
 
 def write_weights(folder: Path, naming: Naming, weights: Weights, dtype: np.dtype, limit: int) -> dict[str, str]:
@@ -119,7 +141,7 @@ def check_replaceable(out: Path) -> None:
         raise DataError(f"{out} is a file. Give --out a new folder.")
     ours = read_json(out / MARKER).get("files", ()) if (out / MARKER).is_file() else ()
     if foreign := sorted(file.name for file in out.glob("*") if file.name not in ours):
-        raise DataError(f"{out} holds {some(foreign)}, which jaxlm export did not write. Give --out a new folder.")
+        raise DataError(f"{out} holds {some(foreign)}, which jaxlm did not write. Give --out a new folder.")
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxlm.config.errors import DataError
 from jaxlm.config.hub import find_file, read_json
+from jaxlm.config.objectives import IMAGES
 from jaxlm.config.schema import ModelConfig
 from jaxlm.importers.families import Family
 from jaxlm.model.transformer import specs_of
@@ -16,7 +17,8 @@ from jaxlm.model.transformer import specs_of
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 # Masks and frequencies that old versions of transformers saved. They follow from the config.
-BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
+BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$|\.position_ids$")
+OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}  # of BERT's norms
 
 
 class Naming:
@@ -26,7 +28,8 @@ class Naming:
     """
 
     def __init__(self, model: ModelConfig, family: Family) -> None:
-        self.family, specs = family, specs_of(model)
+        self.family, self.model, specs = family, model, specs_of(model)
+        self.names = {**family.names, **(family.heads[model.objective][1] if family.heads else {})}
         self.stacks = {n: [f"{n}#{i}" for i in range(s.shape[0])] for n, s in specs.items() if s.axes[0] == "experts"}
         self.shapes = {
             part: spec.shape[name in self.stacks :]
@@ -46,20 +49,35 @@ class Naming:
 
     def rank(self, name: str) -> tuple[int, int]:
         layer, module, _ = self.pieces(name)
-        return int(layer or -1), list(self.family.names).index(module)
+        return int(layer or -1), list(self.names).index(module)
 
     def theirs(self, name: str) -> str:
-        (layer, module, leaf), names = self.pieces(name), self.family.names
-        start = "" if module == "head" else self.family.prefix + (f"{names['layers']}.{layer}." if layer else "")
+        (layer, module, leaf), names = self.pieces(name), self.names
+        if self.is_bare(name):
+            return self.family.prefix + names[module]
+        start = (
+            "" if module.startswith("head") else self.family.prefix + (f"{names['layers']}.{layer}." if layer else "")
+        )
         return f"{start}{names[module].format(name.partition('#')[2])}.{'weight' if leaf == 'gain' else leaf}"
 
+    def is_bare(self, name: str) -> bool:
+        """ViT keeps these as plain parameters, each with a batch of one."""
+        return self.model.objective == IMAGES and name in ("class_embedding.weight", "position_embedding.weight")
+
     def is_transposed(self, tensor: str) -> bool:
-        return self.family.transposed and self.parts[tensor][0].startswith("layers.")
+        name = self.parts[tensor][0]
+        return self.family.transposed and name.startswith(("layers.", "head.", "patch_")) and name != "head.weight"
 
     def shape(self, tensor: str) -> tuple[int, ...]:
-        shapes = [self.shapes[name] for name in self.parts[tensor]]
+        shapes, name, image = (
+            [self.shapes[name] for name in self.parts[tensor]],
+            self.parts[tensor][0],
+            self.model.image,
+        )
         shape = (*shapes[0][:-1], sum(each[-1] for each in shapes))
-        return shape[::-1] if self.is_transposed(tensor) else shape
+        if name == "patch_embedding.weight":  # a convolution
+            return (self.model.width, image.channels, image.patch, image.patch)
+        return (1, *shape) if self.is_bare(name) else shape[::-1] if self.is_transposed(tensor) else shape
 
     def joined(self, tensor: str, values: Sequence[np.ndarray]) -> np.ndarray:
         x = values[0]
@@ -67,9 +85,10 @@ class Naming:
             x = np.concatenate([v.reshape(*x.shape[:-1], self.groups, -1) for v in values], -1).reshape(
                 *x.shape[:-1], -1
             )
-        return x.T if self.is_transposed(tensor) else x
+        return (x.T if self.is_transposed(tensor) else x).reshape(self.shape(tensor))
 
     def split(self, tensor: str, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        x = x.reshape(len(x), -1) if x.ndim == 4 else x
         x, names = x.T if self.is_transposed(tensor) else x, self.parts[tensor]
         values = np.split(x.reshape(*x.shape[:-1], self.groups, -1), len(names), -1) if len(names) > 1 else [x]
         return ((name, value.reshape(self.shapes[name])) for name, value in zip(names, values, strict=True))
@@ -89,7 +108,8 @@ def weight_files(name: str) -> list[Path]:
     raise DataError(
         f"{name} has no {SINGLE}. Pickled weights, such as pytorch_model.bin, are never loaded, since a pickle can run "
         "code. If you trust them, convert them with transformers: "
-        "AutoModelForCausalLM.from_pretrained(NAME).save_pretrained(FOLDER), and give that folder."
+        "AutoModelForCausalLM.from_pretrained(NAME).save_pretrained(FOLDER), or an encoder's own class, and give that "
+        "folder."
     )
 
 
@@ -99,15 +119,22 @@ def some(names: Iterable[str], most: int = 6) -> str:
 
 
 class HubWeights:
-    """Making one checks every tensor's name, shape and type, from the files' headers."""
+    """Making one checks every tensor's name, shape and type, from the files' headers.
+
+    An encoder's file may have another head than its config.json leads to. `missing` is what it lacks of this one.
+    """
 
     def __init__(self, name: str, model: ModelConfig, family: Family) -> None:
         self.naming, self.places = Naming(model, family), dict[str, tuple[Path, str]]()
-        head, embedding = self.naming.theirs("head.weight"), self.naming.theirs("embedding.weight")
+        head, embedding = (
+            self.naming.theirs(f"{name}.weight") if name in self.naming.names else None
+            for name in ("head", "embedding")
+        )
         faults = []
         for file in weight_files(name):
             for stored, shape, dtype in header(file):
-                tensor = head if stored in (head, "lm_head.weight") else stored
+                tensor = head if head and stored in (head, "lm_head.weight") else stored
+                tensor = re.sub(r"\.(gamma|beta)$", lambda old: OLD_NAMES[old[0]], tensor)
                 tensor = family.prefix + stored if family.prefix + stored in self.naming.parts else tensor
                 if tensor in self.places:
                     faults.append(f"{stored} is stored twice")
@@ -116,14 +143,20 @@ class HubWeights:
                 elif dtype not in FLOAT_TYPES:
                     faults.append(f"{stored} is quantized to {dtype}")
                 self.places[tensor] = file, stored
-        if model.tie_embeddings and head in self.places:
+        if model.tie_embeddings and head and embedding and head in self.places:
             self.places.setdefault(embedding, self.places[head])
             if not np.array_equal(self.tensor(head), self.tensor(embedding), equal_nan=True):
                 faults.append(f"{head} differs from {embedding}, so tie_word_embeddings should be false")
             del self.places[head]
-        if missing := [tensor for tensor in self.naming.parts if tensor not in self.places]:
+        missing = [tensor for tensor in self.naming.parts if tensor not in self.places]
+        extra = [stored for tensor, (_, stored) in self.places.items() if tensor not in self.naming.parts]
+        self.missing = [
+            part for t in missing for part in self.naming.parts[t] if family.heads and part.startswith("head.")
+        ]
+        if missing := [tensor for tensor in missing if self.naming.parts[tensor][0] not in self.missing]:
             faults.insert(0, f"missing are {some(missing)}")
-        if extra := [stored for tensor, (_, stored) in self.places.items() if tensor not in self.naming.parts]:
+        in_body = re.compile(r"(^|\.)(embeddings|encoder|transformer)\.")
+        if extra := [stored for stored in extra if not family.heads or in_body.search(stored)]:
             faults.insert(0, f"a {family.title} model of this config has no place for {some(extra)}")
         if faults:
             raise DataError(f"The weights of {name} do not match its config.json: {'; '.join(faults[:6])}.")

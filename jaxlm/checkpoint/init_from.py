@@ -11,15 +11,17 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxlm.checkpoint.hub_weights import some
 from jaxlm.checkpoint.saved import SavedModel, Weights, from_checkpoint, open_model
-from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.errors import ConfigError, DataError, either
 from jaxlm.config.model import MOE_TRAINING_KEYS, ROTARY_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, TEXT_ENCODERS, for_objective, resolve_image
 from jaxlm.config.resolve import resolve
-from jaxlm.config.schema import Config, DataConfig, ModelConfig
+from jaxlm.config.schema import Config, DataConfig, ImageInput, ModelConfig
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.files import warn_once
 from jaxlm.data.tokenizer import load_tokenizer
-from jaxlm.model.params import Params
+from jaxlm.model.params import QUERY_TOWER, Params
 from jaxlm.model.transformer import specs_of
 
 log = logging.getLogger("jaxlm")
@@ -45,15 +47,33 @@ def with_own_checkpoint(config: Config, checkpoint: Path, stored: Mapping[str, A
     return taken_from(saved, config)
 
 
+def own_head(saved: SavedModel, config: Config) -> dict[str, Any]:
+    """The settings of a head that is to be the config's, and not the source's."""
+    theirs, ours, model = saved.model.objective, config.objective, config.model
+    if theirs != ours and not {theirs, ours} <= set(TEXT_ENCODERS):
+        raise ConfigError(
+            f"train.init_from ({saved.name}) is a {theirs} model, and the objective is {ours}. Set objective to "
+            f"{either(TEXT_ENCODERS if theirs in TEXT_ENCODERS else [theirs])}, or start from another model."
+        )
+    if ours == IMAGES:
+        return {"image": replace(saved.model.image, classes=model.image.classes, labels=model.image.labels)}
+    if ours == MASKED:
+        next_sentence = model.next_sentence and saved.model.next_sentence
+        return {"next_sentence": next_sentence, "tie_embeddings": theirs != ours or saved.model.tie_embeddings}
+    return {"retriever": model.retriever} if theirs != ours else {}
+
+
 def taken_from(saved: SavedModel, config: Config) -> Config:
+    head = own_head(saved, config)
+    saved = replace(saved, model=for_objective(saved.model, config.objective))
     own, source, default = vars(config.model), vars(saved.model), vars(resolve_model(ModelConfig()))
-    kept = {key: own[key] for key in TRAINING_KEYS if own[key] is not None}
+    kept = head | {key: own[key] for key in TRAINING_KEYS if own[key] is not None}
     if saved.model.moe.experts or not config.model.moe.experts:
         training = {key: getattr(config.model.moe, key) for key in MOE_TRAINING_KEYS}
         if saved.model.moe.reserved_expert:  # which needs some capacity
             training["capacity_factor"] = training["capacity_factor"] or saved.model.moe.capacity_factor
         kept["moe"] = replace(saved.model.moe, **training)
-    kept["max_positions"] = max(own["max_positions"], source["max_positions"])
+    kept["max_positions"] = max(own["max_positions"] * (config.objective != IMAGES), source["max_positions"])
     differing = [
         key for key in own if key not in (*TRAINING_KEYS, *kept) and own[key] not in (source[key], default[key])
     ]
@@ -65,6 +85,10 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
     replaced += ["model.moe"] * bool("moe" in kept and config.model.moe.experts and config.model.moe != kept["moe"])
 
     data, theirs = config.data, saved.data
+    if config.objective == IMAGES:
+        data = replace(data, seq_len=theirs.seq_len)
+        unset = resolve_image(replace(ImageInput(), classes=own["image"].classes, labels=own["image"].labels))
+        replaced += ["model.image"] * (own["image"] not in (unset, kept["image"]))
     if theirs.tokenizer and not has_vocabulary_of(data, saved):
         replaced += ["data.tokenizer"] * bool(data.tokenizer)
         data = replace(data, tokenizer=theirs.tokenizer, eod_token=data.eod_token or theirs.eod_token)
@@ -74,7 +98,7 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
             f"{saved.name} has no tokenizer.json, and bytes are not its tokens. Set data.tokenizer to its tokenizer. "
             "transformers makes that file: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
         )
-    if data.tokenizer == theirs.tokenizer:
+    if data.tokenizer == theirs.tokenizer and config.objective == CAUSAL:
         data = replace(data, chat_template=data.chat_template or theirs.chat_template)
     if replaced:
         warn_once(f"The model and tokenizer are those of {saved.name}, in place of the config's {', '.join(replaced)}.")
@@ -88,17 +112,35 @@ def has_vocabulary_of(data: DataConfig, saved: SavedModel) -> bool:
     return ours.vocab_fingerprint == load_tokenizer(saved.data.tokenizer or "", saved.data.eod_token).vocab_fingerprint
 
 
-def load_params(weights: Weights, shardings: Mapping[str, Sharding], config: Config) -> Params:
+def source_names(saved: SavedModel, weights: Weights, config: Config) -> dict[str, str]:
+    """For each parameter that the source can give, its name there. Both towers of a retriever may come from one."""
+    theirs, missing, found = specs_of(saved.model), getattr(weights, "missing", ()), {}
+    for name, spec in specs_of(config.model).items():
+        source = name if name in theirs else name.removeprefix(QUERY_TOWER)
+        fits = saved.model.objective == config.objective and source in theirs and theirs[source].shape == spec.shape
+        if source not in missing and (fits or not name.removeprefix(QUERY_TOWER).startswith("head.")):
+            found[name] = source
+    if fresh := [name for name in specs_of(config.model) if name not in found]:
+        log.warning(f"{saved.name} has no such head, so {some(fresh)} start at random.")
+    return found
+
+
+def load_params(saved: SavedModel, shardings: Mapping[str, Sharding], config: Config) -> Params:
     """In fp32, each straight into its sharding. Only a table of positions can be shorter than it is wanted."""
-    params = {}
-    for name, value in weights.read(shardings):
-        if more := specs_of(config.model)[name].shape[0] - len(value):
+    params, weights = Params(), saved.weights()
+    sources = source_names(saved, weights, config)
+    for source, value in weights.read(dict.fromkeys(sources.values())):
+        if more := specs_of(config.model)[source].shape[0] - len(value):
             log.warning(
-                f"{name} grows from {len(value):,} rows to {len(value) + more:,}. The new rows start at random."
+                f"{source} grows from {len(value):,} rows to {len(value) + more:,}. The new rows start at random."
             )
             rows = np.random.default_rng(config.train.seed).normal(0, config.model.init_std, (more, value.shape[1]))
             value = np.concatenate([value.astype(np.float32), rows.astype(np.float32)])
-        params[name] = placed(value, shardings[name])
+        params |= {
+            name: placed(value, shardings[name])
+            for name in (source, QUERY_TOWER + source)
+            if sources.get(name) == source
+        }
     return params
 
 

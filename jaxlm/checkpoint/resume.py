@@ -23,14 +23,15 @@ KINDS = {
     "silent": r"train\.stop_at|resume\..*",
     "harmless": r"(mesh|checkpoint|stop|cluster|eval|compiler|trace)\..*"
     r"|train\.(micro_batch|remat.*|offload_.*|loss_chunk|log_every)|model\.(scan_layers|attention|documents_per_row)"
+    r"|data\.questions\.(best|answer_length)"
     r"|guards\.(rollback_after|max_rollbacks|replica_check_every)|stages\.\d+\.name",
     # These are judged by the tokens that they give.
     "files": r"(stages\.\d+\.)?data\.(train|eval|eval_sets.*|mixture\.\d+\.(name|path|text_field)|tokenizer|eod_token"
     r"|chat_template|text_field|skip_bad_lines|split)",
     "length": r"train\.(steps|tokens|samples|epochs)",
     "schedule": r"optimizer\.lr|schedule\..*|stages\.\d+\.(steps|lr|schedule\..*)",
-    "alters": rf"model\.(z_loss|init_std|{'|'.join(DROPOUT_KEYS)}|moe\.({'|'.join(MOE_TRAINING_KEYS)}))",
-    "model": r"objective|model\..*|optimizer\.name",
+    "alters": rf"model\.(z_loss|init_std|init_cutoff|{'|'.join(DROPOUT_KEYS)}|moe\.({'|'.join(MOE_TRAINING_KEYS)}))",
+    "model": r"objective|model\..*|optimizer\.(name|first_moment)",
 }
 REORDERS = re.compile(r"(stages\.\d+\.)?data\.|train\.(global_batch|ramp|seed|loss_average)|stages\.\d+\.steps")
 

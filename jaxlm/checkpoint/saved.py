@@ -7,19 +7,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxlm.checkpoint.hub_weights import INDEX, SINGLE, HubWeights
+from jaxlm.checkpoint.hub_weights import INDEX, SINGLE, HubWeights, some
 from jaxlm.checkpoint.integrity import NOTE, Damaged, read_note, steps_in, verified
 from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.hub import WAYS_TO_NAME, find_file, is_local, read_json
-from jaxlm.config.load import checked
-from jaxlm.config.schema import DataConfig, ModelConfig
+from jaxlm.config.load import checked, override
+from jaxlm.config.objectives import CAUSAL, IMAGES, SPANS
+from jaxlm.config.schema import Config, DataConfig, ModelConfig
 from jaxlm.data.files import warn_once
 from jaxlm.data.tokenizer import Tokenizer, load_tokenizer
 from jaxlm.data.tokenizer_files import settings_for
 from jaxlm.importers.families import FAMILIES
 from jaxlm.importers.hugging_face import read_config
 
+SQUAD_LENGTH = 384
 LONGEST_ASSUMED = 2048  # the sequence length for a model that does not tell what it was trained at
 
 _checked: dict[Path, list[tuple[str, int]]] = {}
@@ -44,6 +46,23 @@ class SavedModel:
         """Those that its own files say end a generation."""
         ends = self.generation.get("eos_token_id")
         return tuple(i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int))
+
+    def require(self, objective: str, work: str) -> None:
+        if self.model.objective != objective:
+            raise ConfigError(
+                f"{work} needs a {objective} model, and {self.name} is a {self.model.objective} one. "
+                "jaxlm eval --data measures any kind."
+            )
+
+    def trained_part(self) -> "SavedModel":
+        """For work that cannot start a missing head afresh."""
+        missing = getattr(self.weights(), "missing", ()) if self.model.objective != CAUSAL and self.family else ()
+        if missing and not all(name.startswith(("head.pooler.", "head.next_sentence.")) for name in missing):
+            raise DataError(
+                f"{self.name} has no head for {self.model.objective}: it lacks {some(missing)}. Train one, with "
+                "train.init_from set to this model."
+            )
+        return replace(self, model=replace(self.model, next_sentence=False)) if missing else self
 
     def tokenizer(self) -> Tokenizer:
         if self.data.tokenizer is None:
@@ -103,6 +122,7 @@ def from_checkpoint(folder: Path) -> SavedModel:
     config, copy = checked(read_note(folder)["config"]), folder.resolve().parent.parent / TOKENIZER_FOLDER
     own = config.data
     kept = {key: getattr(own, key) for key in ("seq_len", "isolate_documents", "reset_positions", "mask_eod_loss")}
+    kept |= {key: getattr(own, key) for key in ("masking", "questions")} | {"cloze": replace(own.cloze, titles=None)}
     data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
     data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, **kept)
     return SavedModel(str(folder), config.model, data, weights)
@@ -120,8 +140,23 @@ def from_hugging_face(name: str) -> SavedModel:
     model, account = read_config(settings, file if is_local(name) else name)
     for warning in account.warnings:
         warn_once(warning)
+    if model.objective != CAUSAL:
+        return encoder_from_hugging_face(name, model, settings["model_type"])
     own = find_file(name, "generation_config.json", "model")
     ids = {key: i for key, i in settings.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     generation = {key: x for key, x in (ids | (read_json(own) if own else {})).items() if x is not None}
     data, kind = replace(settings_for(name), seq_len=min(model.max_positions, LONGEST_ASSUMED)), settings["model_type"]
     return SavedModel(name, model, data, lambda: HubWeights(name, model, FAMILIES[kind]), kind, generation)
+
+
+def encoder_from_hugging_face(name: str, model: ModelConfig, kind: str) -> SavedModel:
+    data = DataConfig() if model.objective == IMAGES else settings_for(name)
+    data = replace(
+        data, seq_len=min(model.max_positions, SQUAD_LENGTH) if model.objective == SPANS else model.max_positions
+    )
+    if model.objective == IMAGES and (file := find_file(name, "preprocessor_config.json", "model")):
+        stated = read_json(file)
+        scaling = {key: stated.get(f"image_{key}", 0.5) for key in ("mean", "std")}
+        scaling = scaling if stated.get("do_normalize", True) else {"mean": 0, "std": 1}
+        model = replace(model, image=override(Config(model=model), {"model.image": scaling}).model.image)
+    return SavedModel(name, model, data, lambda: HubWeights(name, model, FAMILIES[kind]), kind)

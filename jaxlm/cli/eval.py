@@ -1,19 +1,24 @@
-"""Measure a model: its loss on a file, or its scores on lm-eval's tasks.
+"""Measure a model: its loss or an encoder's scores on a file, or its scores on lm-eval's tasks.
 
 Example:
   jaxlm eval --model=runs/quickstart --data=README.md
   jaxlm eval --model=HuggingFaceTB/SmolLM2-135M --tasks=arc_easy,piqa --limit=200
+  jaxlm eval --model=runs/squad --data=dev-v1.1.json --predictions=answers.json
 """
 
 import argparse
 import json
 import math
+from pathlib import Path
+from typing import Any
 
 from jaxlm.cli.flags import add_model_flags, messages_beside_output, number
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.objectives import CAUSAL, RETRIEVAL, SPANS
+from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import EvalConfig
 
-ONLY_WITH = {"data": ("seq_len", "text_field"), "tasks": ("include_path", "limit", "fewshot")}
+ONLY_WITH = {"data": ("seq_len", "text_field", "predictions", "nbest"), "tasks": ("include_path", "limit", "fewshot")}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +28,36 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--tasks", metavar="A,B", help="lm-eval tasks; they need the eval extra")
     parser.add_argument("--seq_len", type=number(int, 1), metavar="N", help="default: the run's, or up to 2,048")
     parser.add_argument("--text_field", metavar="NAME", help="the field of a record that holds its text")
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="write a span_qa model's answers there")
+    parser.add_argument("--nbest", type=Path, metavar="FILE", help="and its best few for each question, with scores")
     parser.add_argument("--include_path", metavar="DIR", help="a folder of your own tasks")
     parser.add_argument("--limit", type=number(int, 1), metavar="N", help="score only N examples of each task")
     parser.add_argument("--fewshot", type=number(int, 0), metavar="N", help="solved examples before each question")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def on_file(saved: Any, args: argparse.Namespace) -> dict[str, float]:
+    from jaxlm.inference.answers import best_answers
+    from jaxlm.inference.saved import config_for, file_answers, file_loss, file_ranks
+
+    for flag in ("predictions", "nbest"):
+        if file := getattr(args, flag):
+            saved.require(SPANS, f"--{flag}")
+            if file.is_dir() or not file.parent.is_dir() or file.resolve() == Path(args.data).resolve():
+                raise ConfigError(f"--{flag} ({file}) must name a file of its own, in a folder that exists.")
+    saved = saved.trained_part()
+    config = config_for(saved, args.data, args.seq_len, args.text_field, args.dtype)
+    if config.objective != SPANS:
+        return (file_ranks if config.objective == RETRIEVAL else file_loss)(saved, config)
+    scores, found = file_answers(saved, config)
+    nbest = {key: [{"text": text, "score": score} for text, score in each] for key, each in found.items()}
+    for file, content in ((args.predictions, best_answers(found)), (args.nbest, nbest)):
+        try:
+            if file:
+                write_whole(file, json.dumps(content, indent=1) + "\n")
+        except OSError as error:
+            raise DataError(f"Cannot write {file}: {error.strerror}. The scores are {scores}.") from None
+    return scores
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,14 +69,15 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("--data or --tasks is empty. Name a file, or tasks such as arc_easy,piqa.")
 
     from jaxlm.checkpoint.saved import open_model
-    from jaxlm.inference.saved import file_loss, load_engine
+    from jaxlm.inference.saved import load_engine
     from jaxlm.inference.tasks import Tasks
 
     with messages_beside_output():
         saved = open_model(args.model, args.tokenizer)
         if args.data:
-            scores = {"": file_loss(saved, args.data, args.seq_len, args.text_field, args.dtype)}
+            scores = {"": on_file(saved, args)}
         else:
+            saved.require(CAUSAL, "--tasks")
             tokenizer = saved.tokenizer()
             tasks = Tasks(
                 EvalConfig(tasks=names, include_path=args.include_path, limit=args.limit, fewshot=args.fewshot)

@@ -10,6 +10,7 @@ import json
 
 from jaxlm.cli.flags import add_model_flags, messages_beside_output, number
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.objectives import CAUSAL
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     with messages_beside_output():
         saved = open_model(args.model, args.tokenizer)
+        saved.require(CAUSAL, "jaxlm generate")
         completions = [Completion(saved, prompt, args.max_tokens, args.stop, args.chat) for prompt in args.prompt]
         generator = Generator(load_engine(saved, args.dtype, most_replicas=len(completions)))
     streams, shown = len(completions) == 1 and not args.json, 0

@@ -15,6 +15,7 @@ from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.hub import find_file, is_local, read_json
 from jaxlm.config.load import load_config, override
 from jaxlm.config.model import TRAINING_KEYS
+from jaxlm.config.objectives import IMAGES
 from jaxlm.config.parse import parse_section
 from jaxlm.config.paths import write_whole
 from jaxlm.config.resolve import resolve
@@ -40,11 +41,12 @@ def run(args: argparse.Namespace) -> None:
     if (file := find_file(args.source, "config.json", "model")) is None:
         raise DataError(f"{args.source} has no config.json. Give a hub name, a config.json or its folder.")
     model, account = read_config(read_json(file), file if is_local(args.source) else args.source)
-    if not is_local(args.source) or file.with_name("tokenizer.json").exists():
+    has_text = model.objective != IMAGES
+    if has_text and (not is_local(args.source) or file.with_name("tokenizer.json").exists()):
         account.values["data.tokenizer"] = str(file.parent) if is_local(args.source) else args.source
 
     base = parse_section(Config, load_config(args.config)) if args.config else Config()
-    if "data.seq_len" not in args.overrides:
+    if has_text and "data.seq_len" not in args.overrides:
         length = base.data.seq_len if args.config else min(model.max_positions, LONGEST_ASSUMED)
         account.assume("data.seq_len", length, "The source gives no length to train at.")
     if base.data.tokenizer and "data.tokenizer" not in account.values:
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         account.assume("train.init_from", args.source, "The base starts from weights, so these are the source's.")
     # The source states the whole architecture, so the base keeps only its choices of how to train it.
     blank = {key: getattr(ModelConfig, key) for key in vars(model) if key not in TRAINING_KEYS}
-    blank |= {key: vars(blank[key]) for key in ("rope_scaling", "moe")}
+    blank |= {key: vars(blank[key]) for key in ("rope_scaling", "moe", "image", "retriever")}
     config = override(override(override(base, {"model": blank}), account.values), args.overrides)
     try:
         resolve(config)

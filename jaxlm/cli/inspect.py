@@ -22,8 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from jaxlm.checkpoint.run_folder import read_record
     from jaxlm.data.batches import TrainingBatches
+    from jaxlm.data.encoder_sources import open_sources
     from jaxlm.data.inspect import as_text, inspect_step
-    from jaxlm.data.sources import Sources
 
     workdir = args.workdir.expanduser().resolve()
     config, record = read_record(workdir)
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if not 1 <= args.step <= config.train.steps:
         raise ConfigError(f"--step must be from 1 to the run's {config.train.steps:,} steps, not {args.step}.")
     with contextlib.chdir(record["started_in"] if Path(record["started_in"]).is_dir() else "."):
-        sources = Sources(config, workdir)
+        sources = open_sources(config, workdir)
         batches = TrainingBatches(sources)
         if batches.identities != record["data"]:
             raise DataError(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.layouts import AXES, device_count, replicas, tensor_sizes
+from jaxlm.config.objectives import RETRIEVAL, one_pass_only
 from jaxlm.config.schema import Config
 
 
@@ -44,6 +45,8 @@ def on_devices(config: Config, devices: int) -> Config:
             f"Set train.global_batch to {nearest_multiples(batch, count * (micro or 1))}"
             + (f", or use {either(meshes)}." if meshes else ".")
         )
+    if config.objective == RETRIEVAL and micro and micro * count < batch:
+        raise one_pass_only(f"train.micro_batch ({micro})")
     if micro and batch % (micro * count):
         raise ConfigError(
             f"train.global_batch ({batch}) is not a multiple of train.micro_batch ({micro}) x {count} "

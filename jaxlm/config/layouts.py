@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.model import is_sparse, window_of
+from jaxlm.config.objectives import IMAGES, RETRIEVAL
 from jaxlm.config.schema import Config, Fp8Scaling, MeshConfig, ModelConfig
 
 AXES = ("data", "tensor", "context", "pipeline", "expert")
@@ -95,11 +96,17 @@ def check_layout(config: Config) -> None:
             f"mesh.context ({mesh.context}) shares out the heads, and each device has {model.heads // mesh.tensor} of "
             f"model.heads. Set mesh.context to {either(divisors(model.heads // mesh.tensor))}."
         )
-    if config.data.seq_len % (parts := sequence_parts(mesh)):
-        raise ConfigError(
-            f"data.seq_len ({config.data.seq_len}) is not a multiple of the {parts} parts that mesh.context and "
-            f"mesh.sequence_parallel cut it into. Set it to {nearest_multiples(config.data.seq_len, parts)}."
-        )
+    lengths = {"data.seq_len": config.data.seq_len}
+    lengths |= {"data.cloze.query_length": config.data.cloze.query_length} if config.objective == RETRIEVAL else {}
+    for key, length in lengths.items():
+        if length % (parts := sequence_parts(mesh)):
+            way_out = (
+                "Leave those out" if config.objective == IMAGES else f"Set it to {nearest_multiples(length, parts)}"
+            )
+            raise ConfigError(
+                f"{key} ({length}) is not a multiple of the {parts} parts that mesh.context and "
+                f"mesh.sequence_parallel cut it into. {way_out}."
+            )
     if (experts := model.moe.experts or 1) % mesh.expert:
         raise ConfigError(
             f"model.moe.experts ({model.moe.experts}) is not a multiple of mesh.expert ({mesh.expert}). Set "
@@ -123,6 +130,7 @@ def check_combinations(config: Config) -> None:
     unsupported = {
         "model.moe with mesh.context": sparse and mesh.context > 1,
         "model.moe with precision.fp8": sparse and precision.fp8,
+        "precision.fp8 with model.retriever.shared": precision.fp8 and model.retriever.shared,
         "precision.fp8 with a precision.compute of float16": precision.fp8 and precision.compute == "float16",
         "model.scan_layers with mesh.pipeline": model.scan_layers and piped,
         "model.scan_layers with model.moe.every above 1": model.scan_layers and model.moe.every > 1,

@@ -8,7 +8,7 @@ from jaxlm.config.schema import ModelConfig, MoeConfig
 ROTARY_KEYS = ("rope_theta", "rope_scaling", "rotary_fraction")
 DROPOUT_KEYS = ("embedding_dropout", "residual_dropout", "attention_dropout")
 # These choose how a model is trained or computed. The same weights are the same model under any of them.
-TRAINING_KEYS = ("scan_layers", "attention", "documents_per_row", "z_loss", *DROPOUT_KEYS)
+TRAINING_KEYS = ("scan_layers", "attention", "documents_per_row", "z_loss", "init_cutoff", *DROPOUT_KEYS)
 MOE_TRAINING_KEYS = ("capacity_factor", "overflow", "aux_weight")
 
 
@@ -35,6 +35,8 @@ def resolve_model(model: ModelConfig, seq_len: int = 1, may_gain_experts: bool =
             f"Set model.kv_heads to {either(divisors(model.heads))}."
         )
     check_rotation(model)
+    if model.post_norm and model.parallel_residual:
+        raise ConfigError("model.post_norm and model.parallel_residual are two forms of the block. Set only one.")
     if model.moe.experts or not may_gain_experts:  # from train.init_from
         model = replace(model, moe=resolve_moe(model.moe, model.layers))
     if model.full_attention_layers and not (model.sliding_window and model.full_attention_layers < model.layers):

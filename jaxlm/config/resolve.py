@@ -9,6 +9,7 @@ from jaxlm.config.batch_sizes import batch_sizes, check_ramp
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.layouts import check_layout
 from jaxlm.config.model import resolve_model
+from jaxlm.config.objectives import resolve_objective
 from jaxlm.config.safeguards import check_safeguards
 from jaxlm.config.schema import Config, EvalConfig, ScheduleConfig, Source, Stage, TrainConfig
 from jaxlm.config.sources import check_sources, mixture_of
@@ -37,6 +38,7 @@ def phases(config: Config) -> list[Phase]:
         own = {key: value for key, value in dataclasses.asdict(stage.schedule).items() if value is not None}
         lr = config.optimizer.lr if stage.lr is None else stage.lr
         decay = config.optimizer.weight_decay if stage.weight_decay is None else stage.weight_decay
+        own |= {"warmup_share": None} if "warmup_steps" in own else {}
         schedule, sources = replace(config.schedule, **own), mixture_of(config.data, stage)
         result.append(Phase(stage.name, start, stage.steps, lr, decay, schedule, sources))
         start += stage.steps or 0  # a length in epochs is unknown until the data is read
@@ -47,6 +49,7 @@ def resolve(config: Config) -> Config:
     """Everything that follows from the config alone. The vocabulary and a length in epochs wait for the data."""
     check_ramp(config.train)
     check_sources(config)
+    config = resolve_objective(config)
     compute = config.precision.compute
     reduce = config.precision.reduce or ("float32" if compute == "float16" else compute)
     config = replace(
@@ -55,7 +58,8 @@ def resolve(config: Config) -> Config:
         train=with_length(config),
         precision=replace(config.precision, reduce=reduce),
     )
-    if config.model.vocab_size or not config.train.init_from:  # otherwise the model is still to be read
+    is_known = config.model.vocab_size or config.model.image.classes
+    if is_known or not config.train.init_from:  # otherwise the model is still to be read
         check_layout(config)
     check_tasks(config.eval)
     check_safeguards(config)
@@ -131,6 +135,12 @@ def check_optimizer(config: Config) -> None:
                 f"{floor_key}.min_lr ({schedule.min_lr}) is above the peak rate, {peak_key}.lr ({phase.lr}). "
                 f"Set {floor_key}.min_lr to {phase.lr / 10:g}, or to 0."
             )
+    if config.schedule.warmup_share is not None and config.schedule.warmup_steps:
+        raise ConfigError(
+            "schedule.warmup_share and schedule.warmup_steps are both set. Set the first to None, or the second to 0."
+        )
+    if config.optimizer.name == "sgd" and config.optimizer.first_moment != "float32":
+        raise ConfigError("optimizer.first_moment is set, and sgd keeps no moment. Leave it out.")
     if config.schedule.decay_until and all(phase.schedule.kind == "constant" for phase in phases(config)):
         raise ConfigError("schedule.decay_until is set, and a constant schedule has no decay. Set it to None.")
     if config.schedule.decay_steps and all(phase.schedule.kind != "wsd" for phase in phases(config)):

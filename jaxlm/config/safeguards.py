@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxlm.config.condition import parse_condition
 from jaxlm.config.errors import ConfigError, did_you_mean
+from jaxlm.config.objectives import evaluation_names, figure_names
 from jaxlm.config.parse import walk
 from jaxlm.config.schema import Config
 
@@ -23,6 +24,10 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
+def training_metrics(config: Config) -> tuple[str, ...]:
+    return (*TRAINING_METRICS, *figure_names(config))
+
+
 def watched_metrics(config: Config) -> list[str]:
     """Those that decide when the run stops, or what it keeps."""
     names = parse_condition(config.stop.when).names if config.stop.when else []
@@ -36,11 +41,12 @@ def check_safeguards(config: Config) -> None:
             for key in keys:
                 if getattr(section, switch) is None and getattr(section, key) != getattr(type(section), key):
                     raise ConfigError(f"{name}.{key} does nothing without {name}.{switch}. Set that too, or neither.")
+    trained, evaluated = training_metrics(config), (*EVAL_METRICS, *evaluation_names(config))
     for name in watched_metrics(config):
-        if name not in TRAINING_METRICS and name.partition("/")[0] not in EVAL_METRICS:
-            hint = did_you_mean(name, (*TRAINING_METRICS, *EVAL_METRICS)) or " Name a field of metrics.jsonl."
+        if name not in trained and name.partition("/")[0] not in evaluated:
+            hint = did_you_mean(name, (*trained, *evaluated)) or " Name a field of metrics.jsonl."
             raise ConfigError(f"stop.when or stop.metric names {name}, which is no metric.{hint}")
-    if config.stop.metric in TRAINING_METRICS:
+    if config.stop.metric in trained:
         raise ConfigError(f"stop.metric ({config.stop.metric}) must be a figure of the evaluation, such as eval_loss.")
     known = {key.replace(".N.", ".")[:end] for key, _ in walk() for end in (None, key.find("."), key.rfind("."))}
     for key in config.resume.accept:

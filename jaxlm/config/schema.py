@@ -6,7 +6,7 @@ the package sees it.
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 REQUIRED = dataclasses.MISSING
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
@@ -46,7 +46,28 @@ class MoeConfig:
 
 
 @dataclass(frozen=True)
+class ImageInput:
+    height: int = setting(224, "Images are scaled to this many pixels.", low=1)
+    width: int = setting(None, "None: `height`.", low=1)
+    channels: Literal[1, 3] = setting(3, "Grey or RGB.")
+    patch: int = setting(16, "The side of the square that makes one token.", low=1)
+    mean: tuple[float, ...] = setting((0.5,), "Taken from pixels of 0 to 1: one value, or one for each channel.")
+    std: tuple[float, ...] = setting((0.5,), "They are then divided by this.", above=0)
+    classes: int = setting(None, "Outputs of the classifier. None: one for each label.", low=1)
+    labels: tuple[str, ...] = setting((), "The classes' names. Empty: the training data's folders, sorted.")
+
+
+@dataclass(frozen=True)
+class Retriever:
+    shared: bool = setting(False, "One tower reads both queries and passages.")
+    projection: int = setting(0, "Size of the vectors. 0: the first token's state as it is.", low=0)
+    scale_scores: bool = setting(False, "Divide the scores by the root of `model.width`.")
+
+
+@dataclass(frozen=True)
 class ModelConfig:
+    objective: ClassVar[str] = "causal_lm"  # no setting: `resolve` picks the subclass for the config's objective
+
     vocab_size: int = setting(None, "Rows of the embedding. None: the tokenizer's.", low=1)
     width: int = setting(128, "Size of the residual stream.", low=1)
     layers: int = setting(4, "Number of blocks.", low=1)
@@ -59,6 +80,7 @@ class ModelConfig:
         "silu", "The MLP's activation. `gelu` is exact, and `gelu_tanh` is GPT-2's approximation."
     )
     norm: Literal["rms", "layer"] = setting("rms", "RMSNorm, or LayerNorm with a bias.")
+    post_norm: bool = setting(False, "As in BERT: norms follow the embedding and each residual sum, and no others.")
     parallel_residual: bool = setting(False, "The attention and the MLP both read the block's input.")
     qk_norm: bool = setting(False, "RMSNorm on each head's query and key, before the rotation.")
     qkv_bias: bool = setting(False, "Biases on the query, key and value projections.")
@@ -74,6 +96,10 @@ class ModelConfig:
     rope_scaling: RopeScaling = RopeScaling()
     sliding_window: int | None = setting(None, "How many tokens each sees, itself included. None: all.", low=1)
     full_attention_layers: int = setting(0, "This many of the first layers have no window.", low=0)
+    token_types: int = setting(0, "Rows of a table that tells the parts of an encoder's input apart.", low=0)
+    next_sentence: bool = setting(True, "`masked_lm` has a pooler, and learns whether the second part is random.")
+    image: ImageInput = ImageInput()
+    retriever: Retriever = Retriever()
     moe: MoeConfig = MoeConfig()
     embedding_dropout: float | None = setting(
         None, "Dropout on the embedding. None: that of `train.init_from`, or 0.", low=0, below=1
@@ -84,6 +110,7 @@ class ModelConfig:
     )
     norm_eps: float = setting(1e-5, "Added to the mean square in each norm.", above=0)
     init_std: float = setting(0.02, "Standard deviation of the normal initialisation of every matrix.", above=0)
+    init_cutoff: float | None = setting(None, "That normal is cut at this many deviations. None: not cut.", above=0)
     z_loss: float = setting(0.0, "Weight of the squared log of the softmax's sum. Logged apart from `loss`.", low=0)
     scan_layers: bool = setting(False, "Compile one block and loop over it: a shorter compile, a slower step.")
     attention: Literal["auto", "cudnn", "blocked", "reference"] = setting(
@@ -110,6 +137,35 @@ class EvalSet:
 
 
 @dataclass(frozen=True)
+class Masking:
+    rate: float = setting(0.15, "The share of raw text's tokens to predict.", above=0, below=1)
+    most: int | None = setting(None, "The most in a sequence. None: `rate` of `data.seq_len`, rounded up.", low=1)
+
+
+@dataclass(frozen=True)
+class Questions:
+    stride: int = setting(128, "Tokens that a passage's windows share, as transformers counts them.", low=0)
+    question_length: int = setting(64, "A question is cut to this many tokens.", low=1)
+    best: int = setting(20, "The likeliest starts and ends that are paired in each window.", low=1)
+    answer_length: int = setting(30, "The most tokens in a predicted answer.", low=1)
+
+
+@dataclass(frozen=True)
+class Cloze:
+    query_length: int = setting(64, "Tokens in a query. `data.seq_len` is that of a title with its block.", low=3)
+    query_in_block: float = setting(0.1, "The chance that a training query stays in its block.", low=0, below=1)
+    titles: str | None = setting(None, "For a `data.train` that is a `.bin/.idx`: a pair with each document's title.")
+
+
+@dataclass(frozen=True)
+class Images:
+    min_crop: float = setting(0.08, "Training crops keep at least this share of the area. 1: no crop.", above=0)
+    flip: bool = setting(True, "Mirror half of the training images.")
+    class_fraction: float = setting(1.0, "Use this share of the classes: the first, by name.", above=0)
+    data_fraction: float = setting(1.0, "Train on this share of each class.", above=0)
+
+
+@dataclass(frozen=True)
 class DataConfig:
     train: str = setting(
         "builtin", "A file, folder, glob or `.idx` prefix; `builtin` (Python's standard library); or `synthetic`."
@@ -125,7 +181,7 @@ class DataConfig:
     chat_template: str | None = setting(None, "A Jinja file that renders conversations. None: the tokenizer's.")
     text_field: str | None = setting(None, "The field of a record that holds its text. None: the obvious one.")
     skip_bad_lines: bool = setting(False, "Pass over records that cannot be read, and count them.")
-    seq_len: int = setting(256, "Tokens in a sequence.", low=1)
+    seq_len: int = setting(256, "Tokens in a sequence. An image has one for each patch, and one more.", low=1)
     shuffle: bool = setting(True, "Take the sequences in a fresh random order in each epoch.")
     order: Literal["jaxlm", "megatron", "neox"] = setting(
         "jaxlm", "Whose shuffling to use. The other two replay that framework's, with an index of the whole run."
@@ -133,6 +189,10 @@ class DataConfig:
     isolate_documents: bool = setting(False, "Keep attention from crossing the end of a document.")
     reset_positions: bool = setting(False, "Count positions from 0 in each document.")
     mask_eod_loss: bool = setting(False, "No loss where the input is the end-of-document token.")
+    masking: Masking = Masking()
+    questions: Questions = Questions()
+    cloze: Cloze = Cloze()
+    images: Images = Images()
 
 
 @dataclass(frozen=True)
@@ -145,11 +205,12 @@ class Group:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["adamw", "sgd"] = setting("adamw", "The update rule.")
+    name: Literal["adamw", "sgd", "lamb"] = setting("adamw", "The update rule.")
     lr: float = setting(3e-4, "The peak learning rate.", low=0)
     beta1: float = setting(0.9, "Decay of Adam's first moment.", low=0, below=1)
     beta2: float = setting(0.95, "Decay of Adam's second moment.", low=0, below=1)
     eps: float = setting(1e-8, "Added to the root of Adam's second moment.", above=0)
+    first_moment: Literal["float32", "bfloat16"] = setting("float32", "The type in which the first moment is kept.")
     weight_decay: float = setting(0.1, "Decoupled weight decay, multiplied by the rate.", low=0)
     decay_vectors: bool = setting(False, "Decay gains and biases too.")
     clip_norm: float | None = setting(1.0, "Largest global norm of the gradient. None or 0: no clipping.", low=0)
@@ -163,6 +224,9 @@ class OptimizerConfig:
 class ScheduleConfig:
     kind: ScheduleKind = setting("cosine", "The shape after the warm-up. `wsd` holds the peak, then falls linearly.")
     warmup_steps: int = setting(0, "Steps of linear warm-up from 0. May exceed the run.", low=0)
+    warmup_share: float | None = setting(
+        None, "In place of that: a share of the steps up to `decay_until`, rounded down.", low=0, below=1
+    )
     decay_until: int | None = setting(None, "The step at which the rate reaches `min_lr`. None: the last.", low=1)
     decay_steps: int | None = setting(None, "Length of the fall under `wsd`. None: a fifth of `decay_until`.", low=1)
     min_lr: float = setting(0.0, "The floor of the decay.", low=0)
@@ -372,6 +436,7 @@ class EvalConfig:
     include_path: str | None = setting(None, "A folder of your own lm-eval tasks.")
     limit: int | None = setting(None, "Score only this many examples of each task. None: all.", low=1)
     fewshot: int | None = setting(None, "Solved examples before each question. None: the task's own number.", low=0)
+    top_k: tuple[int, ...] = setting((1, 5, 20), "`retrieval` reports its accuracy within each of these ranks.", low=1)
 
 
 @dataclass(frozen=True)
@@ -388,7 +453,9 @@ class TraceConfig:
 
 @dataclass(frozen=True)
 class Config:
-    objective: Literal["causal_lm"] = setting("causal_lm", "The task.")
+    objective: Literal["causal_lm", "masked_lm", "span_qa", "retrieval", "image_classification"] = setting(
+        "causal_lm", "The task."
+    )
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

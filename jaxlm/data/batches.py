@@ -3,6 +3,7 @@
 import bisect
 import collections
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import key_of, training_sources
 from jaxlm.data import mixing
+from jaxlm.data.examples import Examples, RandomExamples
 from jaxlm.data.replay import Replay
 from jaxlm.data.samples import Sample, Samples, Synthetic, Windows
 from jaxlm.data.sources import Sources
@@ -23,7 +25,7 @@ HostBatch = dict[str, np.ndarray]
 # After a rollback or a changed mixture: a step, and how many samples of each source count as used by then.
 Detours = Sequence[tuple[int, Mapping[str, int]]]
 
-PREFETCHED = 4
+PREFETCHED, MOST_WORKERS = 4, 32
 
 
 def stack(samples: Sequence[Sample], rows: int, like: Sample | None = None) -> HostBatch:
@@ -33,6 +35,22 @@ def stack(samples: Sequence[Sample], rows: int, like: Sample | None = None) -> H
         for name, values in sample.items():
             batch[name][row] = values
     return batch
+
+
+def identity_of(samples: Samples) -> str:
+    if isinstance(samples, Examples):
+        return samples.identity()
+    return corpus.identity() if (corpus := getattr(samples, "corpus", None)) else "synthetic"
+
+
+def read_each(read: Callable[[Any], Sample], items: Sequence[Any], is_slow: bool) -> list[Sample]:
+    """Slow samples go to Grain's workers. Those are threads, since decoding an image releases Python's lock."""
+    if not (is_slow and items):
+        return [read(item) for item in items]
+    import grain
+
+    options = grain.ReadOptions(num_threads=min(os.cpu_count() or 1, MOST_WORKERS))
+    return list(grain.MapDataset.source(items).map(read).to_iter_dataset(options))
 
 
 class Period(NamedTuple):
@@ -95,16 +113,27 @@ class TrainingBatches:
                 )
             wanted = train.samples or self.schedule.sizes.samples_before(train.steps)
             samples = Replay(samples.corpus, samples.form, train.seed, wanted)
-        dataset = grain.MapDataset.source(samples)
-        if data.shuffle and not isinstance(samples, Replay | Synthetic):
+        dataset = (
+            grain.MapDataset.range(len(samples)) if isinstance(samples, Examples) else grain.MapDataset.source(samples)
+        )
+        if data.shuffle and not isinstance(samples, Replay | Synthetic | RandomExamples):
             # Grain adds the epoch to the seed. Hashing it keeps seed 1 from repeating the second epoch of seed 0.
             dataset = dataset.shuffle(int(np.random.SeedSequence(train.seed).generate_state(1)[0]))
         return dataset.repeat()
 
+    def sample(self, place: tuple[str, int]) -> Sample:
+        """The stream of an encoder's source holds indices, and each example is drawn afresh."""
+        (name, number), samples = place, self.samples[place[0]]
+        if not isinstance(samples, Examples):
+            return self.streams[name][number]
+        rng = np.random.default_rng([self.config.train.seed, 1, number])
+        return samples.draw(self.streams[name][number], rng, is_training=True)
+
     def batch(self, step: int, rows: Sequence[int] | None = None) -> HostBatch:
         """The batch that is used after `step` steps, or those of its rows, in rising order."""
         rows, places = range(self.config.train.global_batch) if rows is None else rows, self.schedule.rows(step)
-        samples = [self.streams[places[row][0]][places[row][1]] for row in rows if row < len(places)]
+        is_slow = any(getattr(samples, "is_slow", False) for samples in self.samples.values())
+        samples = read_each(self.sample, [places[row] for row in rows if row < len(places)], is_slow)
         batch = stack(samples, len(rows), like=None if samples else self.samples[places[0][0]][0])
         if self.config.train.loss_average == "sample":
             batch["weights"] /= np.maximum(batch["weights"].sum(axis=1, keepdims=True), 1)
@@ -122,9 +151,7 @@ class TrainingBatches:
     @functools.cached_property
     def identities(self) -> dict[str, str]:
         """Each changes with its source's tokens, and not with its name or with where the files are."""
-        found = [
-            corpus.identity() if (corpus := getattr(s, "corpus", None)) else "synthetic" for s in self.samples.values()
-        ]
+        found = [identity_of(samples) for samples in self.samples.values()]
         return {name: f"{found[i]}.{found[:i].count(found[i])}" for i, name in enumerate(self.samples)}
 
     def follow(self, detours: Detours) -> None:

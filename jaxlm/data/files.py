@@ -10,7 +10,7 @@ from jaxlm.data.indexed import COMPANIONS, beside
 
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin")
+DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
 ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 # What a downloaded data set keeps beside its data.
 NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "metadata", "manifest")
@@ -24,7 +24,8 @@ def kind_suffix(file: Path) -> str:
 def is_beside_data(file: Path) -> bool:
     # Megatron and NeoX leave the sample orders of their runs next to a pair.
     sample_order = file.match("cache/*_indices/*") or "_indexmap_" in file.name
-    return sample_order or file.stem.lower() in NOT_DATA
+    record_index = file.suffix == ".index" and file.with_suffix(".tfrecord").exists()
+    return sample_order or record_index or file.stem.lower() in NOT_DATA
 
 
 def is_known(file: Path) -> bool:

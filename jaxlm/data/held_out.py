@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from jaxlm.config.schema import Config
-from jaxlm.data.batches import HostBatch, stack
+from jaxlm.data.batches import HostBatch, read_each, stack
+from jaxlm.data.examples import Examples
 from jaxlm.data.samples import Samples, Synthetic, spread
 from jaxlm.data.sources import Sources
 from jaxlm.data.tokenizer import Tokenizer
@@ -13,11 +14,12 @@ class HeldOutBatches:
     def __init__(self, config: Config, samples: Samples, tokenizer: Tokenizer | None) -> None:
         self.samples, self.size = samples, config.train.global_batch
         self.indices = list(spread(len(samples), (config.eval.batches or len(samples)) * self.size))
-        self.tokenizer = None if isinstance(samples, Synthetic) else tokenizer
+        self.tokenizer = None if isinstance(samples, Synthetic | Examples) else tokenizer
 
     def __iter__(self) -> Iterator[HostBatch]:
         for start in range(0, len(self.indices), self.size):
-            yield stack([self.samples[index] for index in self.indices[start : start + self.size]], self.size)
+            indices, is_slow = self.indices[start : start + self.size], getattr(self.samples, "is_slow", False)
+            yield stack(read_each(self.samples.__getitem__, indices, is_slow), self.size)
 
     def count_bytes(self, batch: HostBatch) -> int:
         """The bytes of text that the targets stand for; 0 without a tokenizer."""

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm.config.objectives import CAUSAL
 from jaxlm.data.batches import HostBatch, TrainingBatches
+from jaxlm.data.images import ClassFolders
 from jaxlm.data.tokenizer import Tokenizer
 
 # Text from a corpus must not move the cursor or set a terminal's colours.
@@ -32,6 +34,30 @@ def spans(batch: HostBatch, row: int, tokenizer: Tokenizer | None) -> list[dict[
     return result
 
 
+def encoder_spans(
+    batches: TrainingBatches, batch: HostBatch, row: int, place: tuple[str, int], tokenizer: Tokenizer | None
+) -> list[dict[str, Any]]:
+    """The input, and then what is to be learnt of it."""
+
+    def text(ids: np.ndarray) -> str:
+        return tokenizer.decode(ids, special=True) if tokenizer else " ".join(map(str, ids))
+
+    values, source = {name: x[row] for name, x in batch.items()}, batches.samples[place[0]]
+    if "images" in values:
+        seen = source.files[batches.streams[place[0]][place[1]]][0] if isinstance(source, ClassFolders) else "noise"
+        labels = batches.config.model.image.labels
+        learnt = labels[values["labels"]] if values["labels"] < len(labels) else str(values["labels"])
+    else:
+        seen = text(values["inputs"][: values["lengths"]])
+        if "queries" in values:
+            learnt = text(values["queries"][: values["query_lengths"]])
+        elif "answers" in values:
+            learnt = text(values["inputs"][values["answers"][0] : values["answers"][1] + 1])
+        else:
+            learnt = " | ".join(text(token[None]) for token in values["targets"][values["weights"] != 0])
+    return [{"text": seen, "learnt": False}, {"text": f" {learnt}", "learnt": True}]
+
+
 def inspect_step(batches: TrainingBatches, step: int, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
     """`step` is as in `metrics.jsonl`, where the first is 1."""
     batch, paths = batches.batch(step - 1), {usage["name"]: usage["path"] for usage in batches.usage()}
@@ -42,18 +68,24 @@ def inspect_step(batches: TrainingBatches, step: int, tokenizer: Tokenizer | Non
             "path": paths[name],
             "sample": number,
             "epoch": number // len(batches.samples[name]),
-            "spans": spans(batch, row, tokenizer),
-            **{field: values[row].tolist() for field, values in batch.items()},
+            "spans": spans(batch, row, tokenizer)
+            if batches.config.objective == CAUSAL
+            else encoder_spans(batches, batch, row, (name, number), tokenizer),
+            **{field: values[row].tolist() for field, values in batch.items() if field != "images"},
         }
         for row, (name, number) in enumerate(batches.schedule.rows(step - 1))
     ]
 
 
 def as_text(row: dict[str, Any]) -> str:
-    learnt = sum(weight > 0 for weight in row["weights"])
+    learnt = np.count_nonzero(row["weights"])
     title = (
         f"--- row {row['row']}: {row['source']} ({row['path']}), sample {row['sample']:,}, epoch {row['epoch']}; "
-        f"{learnt:,} of {len(row['weights']):,} targets count"
+        f"{learnt:,} of {np.size(row['weights']):,} targets count"
     )
     body = "".join(span["text"] if span["learnt"] else f"⟦{span['text']}⟧" for span in row["spans"])
-    return CONTROL.sub(lambda match: repr(match[0])[1:-1], f"{title}\n{body}")
+    return printable(f"{title}\n{body}")
+
+
+def printable(text: str) -> str:
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,12 +1,10 @@
-"""Opens the data that a config names, and fills in the settings that only the data can tell."""
+"""Opens the data that a config names."""
 
 import contextlib
 import functools
-from dataclasses import replace
 from pathlib import Path
 
 from jaxlm.config.errors import ConfigError, DataError
-from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, Source
 from jaxlm.config.sources import eval_sources, key_of, training_sources, uses_builtin
 from jaxlm.data import builtin
@@ -14,7 +12,7 @@ from jaxlm.data.cache import cached
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.encoding import Encoder
 from jaxlm.data.files import find_files, is_index, warn_once
-from jaxlm.data.indexed import Shard, allow_open_files, read_note, read_shard
+from jaxlm.data.indexed import Shard, allow_open_files, read_shard
 from jaxlm.data.packing import PackedConversations
 from jaxlm.data.samples import Form, Samples, Synthetic, Windows, check_some
 from jaxlm.data.tokenizer import Tokenizer, load_tokenizer
@@ -39,7 +37,10 @@ class Sources:
         """Finds a missing file before any other is tokenized."""
         for source in (*training_sources(self.config), *(eval_sources(self.config) if self.config.eval.every else ())):
             if source.path not in ("builtin", "synthetic"):
-                self.files(source)
+                self.check_name(source)
+
+    def check_name(self, source: Source) -> None:
+        self.files(source)
 
     def files(self, source: Source) -> list[Path]:
         if source.path == "builtin":
@@ -89,10 +90,10 @@ class Sources:
                     f"{made_by} than {noted[0].prefix}.bin ({noted[0].note['tokenizer']}). Prepare both with one."
                 )
 
-    def any_tokenizer(self) -> Tokenizer | None:
+    def any_tokenizer(self, strict: bool = False) -> Tokenizer | None:
         """The config's, or else the one that the prepared data names, if that can be had."""
         names = (shard.note["tokenizer"] for corpus in self.corpora.values() for shard in corpus.shards if shard.note)
-        with contextlib.suppress(ConfigError, DataError):
+        with contextlib.suppress(*() if strict else (ConfigError, DataError)):
             return tokenizer_of(self.config) or next(map(load_tokenizer, names), None)
         return None
 
@@ -148,37 +149,9 @@ class Sources:
     def held_out(self) -> dict[str, Samples]:
         named = {source: self.samples(source, held_out=True) for source in eval_sources(self.config)}
         if empty := next((source for source, samples in named.items() if not samples), None):
-            raise DataError(f"{empty.path} is too short to evaluate on: it has no token to predict. Give more text.")
-        sets = {source.name: samples for source, samples in named.items()}
+            raise DataError(f"{empty.path} is too short to evaluate on: it has nothing to predict. Give more.")
+        sets: dict[str, Samples] = {source.name: samples for source, samples in named.items()}
         for source in () if self.config.data.eval or self.config.data.eval_sets else training_sources(self.config):
             if source.name not in sets and (source.path == "synthetic" or self.split_of(source)):
                 sets[source.name] = self.samples(source, held_out=True)
         return {name: samples for name, samples in sets.items() if samples}
-
-
-def with_vocabulary(config: Config) -> Config:
-    if config.model.vocab_size is not None:
-        return config
-    tokenizer, source = tokenizer_of(config), training_sources(config)[0]
-    size = tokenizer.vocab_size if tokenizer else None
-    if size is None and source.path != "synthetic":
-        size = read_note(Sources(config).files(source)[0].with_suffix("")).get("vocab_size")
-    if size is None:
-        raise ConfigError(
-            "model.vocab_size is None, and there is no data.tokenizer to take it from. Set data.tokenizer to bytes "
-            "or a hub name such as openai-community/gpt2, or set model.vocab_size."
-        )
-    return replace(config, model=replace(config.model, vocab_size=size))
-
-
-def completed(config: Config, workdir: Path | None = None) -> Config:
-    """With its vocabulary and its length in steps. It reads the tokenizer, and the data, only if it must."""
-    config = with_vocabulary(config)
-    if config.train.steps is not None:
-        return config
-    used = [source for source in training_sources(config) if source.weight]
-    if config.train.epochs is None or any(source.path == "synthetic" for source in used):
-        raise ConfigError("train.epochs cannot measure synthetic data, which has no end. Set train.steps.")
-    sources = Sources(config, workdir)
-    samples = round(config.train.epochs * sum(len(sources.training(source)) for source in used))
-    return resolve(replace(config, train=replace(config.train, epochs=None, samples=max(samples, 1))))

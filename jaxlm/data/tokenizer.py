@@ -29,6 +29,8 @@ class Tokenizer(Protocol):
     def settings(self) -> dict[str, Any]:
         """What `tokenizer_config.json` holds."""
 
+    def __hash__(self) -> int: ...
+
     def chat_template(self) -> str | None: ...
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:

@@ -37,6 +37,10 @@ def tokenizer_files(tokenizer: Tokenizer, template_file: str | None) -> dict[str
     # This class takes tokenizer.json as it is. A family's own would put its own rules in place of some.
     settings.update(tokenizer_class="PreTrainedTokenizerFast", clean_up_tokenization_spaces=False)
     settings["model_input_names"] = ["input_ids", "attention_mask"]
+    if "[CLS]" in tokenizer.special:  # BERT's own class would know these
+        usual = {f"{kind}_token": f"[{kind.upper()}]" for kind in ("cls", "sep", "mask", "pad", "unk")}
+        settings = {key: text for key, text in usual.items() if text in tokenizer.special} | settings
+        settings["model_input_names"].append("token_type_ids")
 
     chat = ChatEncoder(tokenizer, template_file)
     differing = {key: text for key, text in chat.variables.items() if settings.get(key, "") != text}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxlm.config.schema import Source
+from jaxlm.data.examples import Examples, RandomExamples
 from jaxlm.data.packing import PackedConversations
 from jaxlm.data.samples import Samples, Windows
 
@@ -15,13 +16,17 @@ def usage_of(source: Source, samples: Samples | None, used: int) -> dict[str, An
             usage.update(skipped=sum(note["skipped"] for note in notes), first_skipped=notes[0]["first_skipped"])
     if isinstance(samples, PackedConversations):
         usage.update(conversations=samples.total, cut=samples.cut, dropped=samples.dropped)
+    if isinstance(samples, Examples) and not isinstance(samples, RandomExamples):
+        usage.update(examples=len(samples), epochs=used / len(samples), remark=samples.remark)
     return usage
 
 
 def describe(usage: dict[str, Any]) -> str:
     text = usage["path"]
-    if "tokens" in usage:
-        text += f", {usage['tokens']:,} tokens, {usage['epochs']:,.{2 if usage['epochs'] >= 0.1 else 4}f} epochs"
+    if unit := next((unit for unit in ("tokens", "examples") if unit in usage), None):
+        text += f", {usage[unit]:,} {unit}, {usage['epochs']:,.{2 if usage['epochs'] >= 0.1 else 4}f} epochs"
+    if usage.get("remark"):
+        text += f"; {usage['remark']}"
     if "unknown_because" in usage:
         text += f", epochs unknown: {usage['unknown_because']}"
     if "conversations" in usage:

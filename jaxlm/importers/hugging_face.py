@@ -9,6 +9,7 @@ from typing import Any
 from jaxlm.config.errors import ConfigError, either
 from jaxlm.config.load import override
 from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.objectives import CAUSAL, IMAGES, SPANS, for_objective, image_tokens, resolve_image
 from jaxlm.config.schema import Config, ModelConfig, RopeScaling
 from jaxlm.importers.account import Account, unsupported
 from jaxlm.importers.families import ACTIVATIONS, FAMILIES, LLAMA3_KEYS, Family
@@ -74,6 +75,19 @@ def unfold_window(settings: dict[str, Any], source: object) -> None:
     settings["max_window_layers"] = full
 
 
+def objective_of(family: Family, settings: Mapping[str, Any]) -> str:
+    named = (objective for objective, (kind, _) in family.heads.items() if kind in str(settings.get("architectures")))
+    return next(named, next(iter(family.heads), CAUSAL))
+
+
+def image_settings(settings: Mapping[str, Any], source: object) -> dict[str, Any]:
+    size, labels = settings["image_size"], settings["id2label"] or {"0": "LABEL_0", "1": "LABEL_1"}
+    if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
+        raise unsupported(source, "id2label", labels, "It must name each class, from 0 up.")
+    sides = dict(zip(("model.image.height", "model.image.width"), size, strict=False)) if isinstance(size, list) else {}
+    return sides | {"model.image.labels": tuple(labels[str(i)] for i in range(len(labels)))}
+
+
 def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, Account]:
     family, account = family_of(given, source), Account()
     stated = {family.aliases.get(key, key): value for key, value in given.items()}
@@ -82,7 +96,9 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
     if "max_window_layers" in family.keys:
         unfold_window(settings, source)
 
-    account.values |= {f"model.{key}": value for key, value in family.fixed.items()}
+    objective = objective_of(family, given)
+    unread = ("tie_embeddings", "next_sentence") if objective == SPANS else ()
+    account.values |= {f"model.{key}": value for key, value in family.fixed.items() if key not in unread}
     for key, (_, *ours) in family.keys.items():
         value = settings[key]
         if value is None and ours[0] in ("vocab_size", "max_positions"):
@@ -96,6 +112,8 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
             if key not in stated and settings[key] is not None:
                 account.assume(f"model.{name}", value, f"{key} is absent, so this is transformers' default.")
 
+    account.values |= {"objective": objective} | (image_settings(settings, source) if objective == IMAGES else {})
+
     for spelt, value in given.items():
         key = family.aliases.get(spelt, spelt)
         if key in family.keys:
@@ -107,9 +125,13 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
     if "partial_rotary_factor" not in family.keys and settings.get("partial_rotary_factor") not in (None, 1):
         raise unsupported(source, "partial_rotary_factor", settings["partial_rotary_factor"], "Only GPT-NeoX has it.")
     try:
-        return resolve_model(override(Config(), account.values).model), account
+        model = for_objective(override(Config(), account.values).model, objective)
+        if objective == IMAGES:
+            image = resolve_image(model.image)
+            model = dataclasses.replace(model, image=image, max_positions=image_tokens(image))
+        return resolve_model(model), account
     except ConfigError as error:
-        ours = re.findall(r"model\.((?:moe\.)?\w+)", str(error))
+        ours = re.findall(r"model\.((?:moe\.|image\.)?\w+)", str(error))
         theirs = [key for key, (_, *names) in family.keys.items() if set(names) & set(ours[:1])]
         raise ConfigError(f"{source}, at {either(theirs or ['its sizes'])}: {error}") from None
 
@@ -122,7 +144,7 @@ def note_other(account: Account, family: Family, key: str, value: Any, source: o
         raise unsupported(source, key, value, f"For {family.title} it has only {only[key]}.")
     if key in only:
         account.note(key, "no_effect", "That is how the model always is.")
-    elif reason := next((reason for pattern, reason in NO_EFFECT.items() if re.fullmatch(pattern, key)), None):
+    elif reason := next((why for name, why in {**family.unread, **NO_EFFECT}.items() if re.fullmatch(name, key)), None):
         account.note(key, "no_effect", reason)
     elif value and ARCHITECTURE_WORDS.search(key):
         raise unsupported(source, key, value, f"If the model is a plain {family.title}, take that key out of a copy.")
@@ -136,6 +158,8 @@ def as_family(model: ModelConfig, kind: str) -> dict[str, Any]:
     """The family's nearest settings, in the spelling that transformers 4 and 5 both read."""
     family = FAMILIES[kind]
     settings: dict[str, Any] = {"model_type": kind, "architectures": [family.architecture]}
+    if model.objective in family.heads:
+        settings["architectures"] = [family.heads[model.objective][0] if model.next_sentence else "BertForMaskedLM"]
     for key, (_, ours, *_) in family.keys.items():
         value = operator.attrgetter(ours)(model)
         if ours == "activation":
@@ -144,6 +168,12 @@ def as_family(model: ModelConfig, kind: str) -> dict[str, Any]:
             scaling = {theirs: getattr(value, name) for theirs, name in LLAMA3_KEYS.items()}
             value = None if value.factor == 1 else {"rope_type": "llama3", **scaling}
         settings[key] = value or 0.0 if ours in DROPOUT_KEYS else value
+    if model.objective == IMAGES:
+        image = model.image
+        labels = [*image.labels, *(f"LABEL_{i}" for i in range(len(image.labels), image.classes))]
+        settings["id2label"] = {str(i): name for i, name in enumerate(labels)}
+        settings["label2id"] = {name: i for i, name in enumerate(labels)}
+        settings["image_size"] = image.height if image.height == image.width else [image.height, image.width]
     if "max_window_layers" in settings:
         settings["use_sliding_window"] = bool(model.sliding_window)
     if kind == "gpt_neox":
@@ -163,14 +193,19 @@ def obstacles(model: ModelConfig, kind: str) -> list[str]:
         return [f"model.head_dim ({model.head_dim})"] * len(FAMILIES)
     if model.rope_scaling.factor == 1:
         back = dataclasses.replace(back, rope_scaling=model.rope_scaling)
-    keys = [key for key in vars(model) if key not in (*TRAINING_KEYS, "moe")]
+    keys = [key for key in vars(model) if key not in (*TRAINING_KEYS, "moe", "image", "next_sentence")]
     keys += [f"moe.{key}" for key in vars(model.moe) if key not in MOE_TRAINING_KEYS]
     values = {key: operator.attrgetter(key)(model) for key in keys}
     return [f"model.{key} ({value})" for key, value in values.items() if value != operator.attrgetter(key)(back)]
 
 
 def exact_family(model: ModelConfig, preferred: str | None = None) -> str:
-    lacking = {kind: obstacles(model, kind) for kind in dict.fromkeys((preferred or "llama", *FAMILIES))}
+    kinds = [kind for kind, f in FAMILIES.items() if f.is_exported and model.objective in (f.heads or [CAUSAL])]
+    if not kinds:
+        raise ConfigError(
+            f"transformers has no class for a {model.objective} model like this. Use it with jaxlm index and search."
+        )
+    lacking = {kind: obstacles(model, kind) for kind in sorted(kinds, key=lambda kind: kind != preferred)}
     ranked = sorted(lacking, key=lambda kind: len(lacking[kind]))
     if not lacking[ranked[0]]:
         return ranked[0]
@@ -178,5 +213,5 @@ def exact_family(model: ModelConfig, preferred: str | None = None) -> str:
     raise ConfigError(
         "No family of transformers expresses this model exactly, so it cannot be exported. Of the nearest, "
         + "; ".join(f"{FAMILIES[kind].title} cannot have {' or '.join(lacking[kind])}" for kind in nearest)
-        + ". jaxlm eval and jaxlm generate take it as it is."
+        + f". jaxlm eval {'and jaxlm generate take' if model.objective == CAUSAL else 'takes'} it as it is."
     )

@@ -1,21 +1,39 @@
-"""The loss on held-out data."""
+"""The loss on held-out data, and an encoder's accuracies."""
 
+import collections
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from jaxlm.data.held_out import HeldOutBatches
 from jaxlm.step.state import TrainState
 from jaxlm.step.steps import EvalStep
 
+Totals = collections.defaultdict[str, float]
+COUNTS = ("weight", "rows", "bytes")
 
-def totals(eval_step: EvalStep, state: TrainState, batches: HeldOutBatches) -> tuple[float, float, int]:
-    """Nats, tokens and bytes."""
-    results, text_bytes = [], 0
+
+def count_of(figure: str) -> str:
+    return "rows" if figure.startswith("next_sentence") else "weight"
+
+
+def totals(eval_step: EvalStep, state: TrainState, batches: HeldOutBatches) -> Totals:
+    """The sum of each figure, and the counts that they are over."""
+    results, sums = list[dict[str, Any]](), Totals(float)
     for batch in batches:
-        results.append(eval_step(state, batch))
-        text_bytes += batches.count_bytes(batch)
-    nats = sum(float(result["loss"]) * float(result["weight"]) for result in results)
-    return nats, sum(float(result["weight"]) for result in results), text_bytes
+        rows = int(batch["weights"].reshape(len(batch["weights"]), -1).any(axis=1).sum())
+        results.append({**eval_step(state, batch), "rows": rows, "bytes": batches.count_bytes(batch)})
+    for result in results:
+        for name, value in result.items():
+            sums[name] += float(value) * (1 if name in COUNTS else float(result[count_of(name)]))
+    return sums
+
+
+def means(sums: Totals) -> dict[str, float]:
+    figures = {name: x / (sums[count_of(name)] or math.nan) for name, x in sums.items() if name not in COUNTS}
+    if "next_sentence_loss" in figures:
+        figures["loss"] = figures["masked_loss"] + figures["next_sentence_loss"]
+    return figures | ({"bits_per_byte": sums["loss"] / math.log(2) / sums["bytes"]} if sums["bytes"] else {})
 
 
 def held_out_loss(
@@ -23,11 +41,7 @@ def held_out_loss(
 ) -> dict[str, float]:
     """Over all the sets' tokens together; with `by_name` for each set too, as `eval_loss/NAME`."""
     each = {f"/{name}": totals(eval_step, state, batches) for name, batches in sets.items()}
-    nats, tokens, sizes = zip(*each.values(), strict=True)
-    together = {"": (sum(nats), sum(tokens), sum(sizes) if all(sizes) else 0)}
-    metrics = {}
-    for suffix, (loss, count, text_bytes) in (together | each if by_name else together).items():
-        metrics[f"eval_loss{suffix}"] = loss / count if count else math.nan
-        if text_bytes:
-            metrics[f"eval_bits_per_byte{suffix}"] = loss / math.log(2) / text_bytes
-    return metrics
+    together = Totals(float, {name: sum(sums[name] for sums in each.values()) for name in next(iter(each.values()))})
+    together["bytes"] *= all(sums["bytes"] for sums in each.values())
+    shown = {"": together} | (each if by_name else {})
+    return {f"eval_{name}{suffix}": x for suffix, sums in shown.items() for name, x in means(sums).items()}

@@ -6,19 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlm.checkpoint.init_from import load_params
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.load import override
+from jaxlm.config.objectives import CAUSAL, IMAGES
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config
+from jaxlm.data.encoder_sources import open_sources
 from jaxlm.data.files import find_files, is_index, warn_once
 from jaxlm.data.held_out import held_out_batches
 from jaxlm.data.packing import PackedConversations
-from jaxlm.data.sources import Sources
+from jaxlm.data.squad import QuestionWindows
+from jaxlm.data.tfrecord import RecordFile, is_tfrecord
+from jaxlm.inference.answers import Candidates, best_answers, predict, squad_scores
 from jaxlm.inference.engine import Engine, least_tensor_split
-from jaxlm.inference.held_out import totals
+from jaxlm.inference.held_out import means, totals
+from jaxlm.inference.predictor import Predictor
 from jaxlm.inference.scoring import PASS_TOKENS
 from jaxlm.model.transformer import specs_of
 from jaxlm.parallel.process import all_devices, use_compile_cache
@@ -40,32 +46,72 @@ def load_engine(saved: SavedModel, dtype: str, most_replicas: int | None = None)
     return engine
 
 
-def file_loss(
-    saved: SavedModel, path: str, seq_len: int | None, text_field: str | None, dtype: str
-) -> dict[str, float]:
-    """As a run measures its held-out data, and over all of it."""
-    length = seq_len or saved.data.seq_len
-    if length > saved.model.max_positions and saved.model.positions == "learned":
-        raise ConfigError(f"--seq_len ({length}) passes the model's context. Give at most {saved.model.max_positions}.")
-    if path not in ("builtin", "synthetic") and not is_index(find_files(path)[0]):
-        saved.tokenizer()  # for its message, if there is none
-    devices, tensor = devices_and_split(saved, 4 + jnp.dtype(dtype).itemsize)
-    rows = max(PASS_TOKENS[devices[0].platform] // length, 1) * len(devices) // tensor
-    model = replace(saved.model, attention="auto", scan_layers=False)
+def config_for(saved: SavedModel, path: str, seq_len: int | None, text_field: str | None, dtype: str) -> Config:
+    """That of a run whose held-out data is all of `path`."""
+    model, length = replace(saved.model, attention="auto", scan_layers=False), seq_len or saved.data.seq_len
+    if seq_len and model.objective == IMAGES:
+        raise ConfigError(f"{saved.name} reads images, whose size it fixes itself. Leave out --seq_len.")
+    if length > model.max_positions and model.positions == "learned":
+        raise ConfigError(f"--seq_len ({length}) passes the model's context. Give at most {model.max_positions}.")
+    if length > model.max_positions:
+        warn_once(f"--seq_len ({length:,}) passes the model's context of {model.max_positions:,}.")
     data = replace(saved.data, train="synthetic", eval=path, seq_len=length, text_field=text_field)
-    settings = {"train.global_batch": rows, "eval.batches": None, "precision.compute": dtype, "mesh.tensor": tensor}
-    config = resolve(override(Config(model=model, data=data), settings))
-    (batches,), setup = held_out_batches(Sources(config)).values(), Setup(config, devices)
+    if model.objective != IMAGES and path not in ("builtin", "synthetic"):
+        if is_tfrecord(file := find_files(path)[0]) and not seq_len:  # it states its own sizes
+            sizes = {name: len(x) for name, x in RecordFile(file)[0].items()}
+            masking = replace(data.masking, most=sizes.get("masked_lm_ids"))
+            data = replace(data, seq_len=min(sizes.get("input_ids", length), model.max_positions), masking=masking)
+        elif not (is_index(file) or is_tfrecord(file)):
+            saved.tokenizer()  # for its message, if there is none
+    data = data if model.objective == CAUSAL else replace(data, chat_template=None)
+    settings = {"objective": model.objective, "eval.batches": None, "precision.compute": dtype}
+    return resolve(override(Config(model=model, data=data), settings))
 
-    if length > saved.model.max_positions:
-        warn_once(f"--seq_len ({length:,}) passes the model's context of {saved.model.max_positions:,}.")
+
+def file_loss(saved: SavedModel, config: Config) -> dict[str, float]:
+    """As a run measures its held-out data."""
+    length = config.data.seq_len
+    devices, tensor = devices_and_split(saved, 4 + jnp.dtype(config.precision.compute).itemsize)
+    rows = max(PASS_TOKENS[devices[0].platform] // length, 1) * len(devices) // tensor
+    config = resolve(override(config, {"train.global_batch": rows, "mesh.tensor": tensor}))
+    (batches,), setup = held_out_batches(open_sources(config)).values(), Setup(config, devices)
+
     cut = batches.samples.cut if isinstance(batches.samples, PackedConversations) else 0
     if cut:
         warn_once(f"{cut:,} conversations are cut at {length:,} tokens, and their ends do not count. Raise --seq_len.")
     unused: Any = None
-    state = TrainState(unused, load_params(saved.weights(), setup.layout.stored, config), unused, unused, unused)
-    nats, tokens, text_bytes = totals(jit_eval_step(setup), state, batches)
-    loss = nats / tokens if tokens else math.nan
-    result = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": round(tokens)}
-    result |= {"cut_conversations": cut} if cut else {}
-    return result | ({"bits_per_byte": nats / math.log(2) / text_bytes, "bytes": text_bytes} if text_bytes else {})
+    state = TrainState(unused, load_params(saved, setup.layout.stored, config), unused, unused, unused)
+    sums = totals(jit_eval_step(setup), state, batches)
+    result = means(sums)
+    if config.objective != CAUSAL:
+        return result | {"examples": round(sums["rows"])}
+    result |= {"perplexity": math.exp(min(result["loss"], 700)), "tokens": round(sums["weight"])}
+    return (
+        result
+        | ({"cut_conversations": cut} if cut else {})
+        | ({"bytes": round(sums["bytes"])} if sums["bytes"] else {})
+    )
+
+
+def file_answers(saved: SavedModel, config: Config) -> tuple[dict[str, float], dict[str, Candidates]]:
+    (windows,) = open_sources(config).held_out().values()
+    if not isinstance(windows, QuestionWindows):
+        raise ConfigError("Synthetic data has no questions to answer. Give --data a SQuAD file.")
+    if windows.misplaced:
+        warn_once(f"{config.data.eval} has {windows.remark}.")
+    predictor = Predictor(load_engine(saved, config.precision.compute), config.data)
+    predictions = predict(predictor, windows, range(len(windows.questions)))
+    counts = {"questions": len(windows.questions), "misplaced_answers": len(windows.misplaced)}
+    return squad_scores(windows.questions, best_answers(predictions)) | counts, predictions
+
+
+def file_ranks(saved: SavedModel, config: Config) -> dict[str, float]:
+    """Each block's query is ranked against all of the file's blocks."""
+    (blocks,), engine = open_sources(config).held_out().values(), load_engine(saved, config.precision.compute)
+    passages, queries = (
+        np.stack(list(Predictor(engine, config.data, method)(blocks[i] for i in range(len(blocks)))))
+        for method in ("outputs", "query_vectors")
+    )
+    scores = (passages @ query for query in queries)
+    ranks = np.array([np.count_nonzero(~(each < each[i])) for i, each in enumerate(scores)])
+    return {f"top{k}_accuracy": float(np.mean(ranks <= k)) for k in config.eval.top_k} | {"blocks": len(ranks)}

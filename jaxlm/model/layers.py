@@ -59,6 +59,13 @@ class Linear(nnx.Module):
         return y if self.bias is None else (y + self.bias.get_value()).astype(y.dtype)
 
 
+class Table(nnx.Module):
+    """A row for each token, position or type."""
+
+    def __init__(self, config: ModelConfig, **rows: int) -> None:
+        self.weight = declare(std=config.init_std, **rows, width=config.width)
+
+
 class Norm(nnx.Module):
     def __init__(self, kind: str, eps: float, **size: int) -> None:
         self.eps = eps
@@ -119,7 +126,7 @@ class MLP(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, kernel: Kernel, window: Window, mlp: Any) -> None:
-        self.parallel, self.rate = config.parallel_residual, config.residual_dropout
+        self.parallel, self.post_norm, self.rate = config.parallel_residual, config.post_norm, config.residual_dropout
         self.attention_norm = Norm(config.norm, config.norm_eps, width=config.width)
         self.attention = Attention(config, kernel, window)
         self.mlp_norm = Norm(config.norm, config.norm_eps, width=config.width)
@@ -127,8 +134,10 @@ class Block(nnx.Module):
 
     def __call__(self, x: Stream, context: Context) -> tuple[Stream, Routing | None]:
         with jax.named_scope("attention"):
-            branch = self.attention(self.attention_norm(x), context)
+            branch = self.attention(x if self.post_norm else self.attention_norm(x), context)
             y = x + dropout(branch, self.rate, context.noise, 1, context.start)
+            y = self.attention_norm(y) if self.post_norm else y
         with jax.named_scope("mlp"):
-            branch, routing = self.mlp(self.mlp_norm(x if self.parallel else y), context)
-            return y + dropout(branch, self.rate, context.noise, 2, context.start), routing
+            branch, routing = self.mlp(y if self.post_norm else self.mlp_norm(x if self.parallel else y), context)
+            y += dropout(branch, self.rate, context.noise, 2, context.start)
+            return self.mlp_norm(y) if self.post_norm else y, routing

@@ -16,6 +16,7 @@ from flax import nnx
 from jax import Array
 
 Params = dict[str, Array]
+QUERY_TOWER = "query_tower."  # begins the names of a retriever's second tower
 Module = TypeVar("Module", bound=nnx.Module)
 
 
@@ -55,17 +56,24 @@ def bind(model: Module, params: Mapping[str, Any]) -> Module:
     return jax.tree.map_with_path(lambda path, _: params.get(_name(path)), model)
 
 
-def init_params(specs: Mapping[str, ParamSpec], seed: int, shardings: Mapping[str, jax.sharding.Sharding]) -> Params:
-    """Each value depends on the seed and its name alone: not on the mesh, nor on which other parameters exist."""
-    return {
-        name: _draw(jnp.uint32(seed), jnp.uint32(zlib.crc32(name.encode())), spec, shardings[name])
-        for name, spec in specs.items()
-    }
+def init_params(
+    specs: Mapping[str, ParamSpec], seed: int, shardings: Mapping[str, jax.sharding.Sharding], cutoff: float | None
+) -> Params:
+    """Each value depends on the seed and its name alone: not on the mesh, nor on which other parameters exist.
+
+    A retriever's towers start equal, so that a word means the same to both.
+    """
+    hashes = {name: jnp.uint32(zlib.crc32(name.removeprefix(QUERY_TOWER).encode())) for name in specs}
+    return {name: _draw(jnp.uint32(seed), hashes[name], spec, shardings[name], cutoff) for name, spec in specs.items()}
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))  # one compile for all the layers
-def _draw(seed: Array, name_hash: Array, spec: ParamSpec, sharding: jax.sharding.Sharding) -> Array:
-    value = jnp.full(spec.shape, spec.mean, jnp.float32)
-    if spec.std:
-        value += spec.std * jax.random.normal(jax.random.fold_in(jax.random.key(seed), name_hash), spec.shape)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))  # one compile for all the layers
+def _draw(
+    seed: Array, name_hash: Array, spec: ParamSpec, sharding: jax.sharding.Sharding, cutoff: float | None
+) -> Array:
+    value, key = jnp.full(spec.shape, spec.mean, jnp.float32), jax.random.fold_in(jax.random.key(seed), name_hash)
+    if spec.std and cutoff:
+        value += spec.std * jax.random.truncated_normal(key, -cutoff, cutoff, spec.shape)
+    elif spec.std:
+        value += spec.std * jax.random.normal(key, spec.shape)
     return jax.lax.with_sharding_constraint(value, sharding)

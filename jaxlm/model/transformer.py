@@ -1,8 +1,9 @@
-"""The stack of blocks, from tokens to final hidden states."""
+"""The stack of blocks, with the tables below it and the head above."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,12 @@ from jaxtyping import Float, Int
 
 from jaxlm.config.layouts import Unit
 from jaxlm.config.model import is_sparse, rotated_size, window_of
+from jaxlm.config.objectives import IMAGES, RETRIEVAL
 from jaxlm.config.schema import Fp8Scaling, ModelConfig
-from jaxlm.model.layers import MLP, Block, Context, Linear, Norm, Stream
+from jaxlm.model.heads import make_head
+from jaxlm.model.layers import MLP, Block, Context, Linear, Norm, Stream, Table
 from jaxlm.model.moe import SparseMLP
-from jaxlm.model.params import ParamSpec, declare, param_specs
+from jaxlm.model.params import ParamSpec, param_specs
 from jaxlm.model.recompute import finish_together, policy
 from jaxlm.ops.attention import Kernel, Segments, numbered, reference_attention
 from jaxlm.ops.dropout import Noise, dropout, fold
@@ -40,41 +43,50 @@ class Options:
     fp8: Fp8Scaling | None = None
 
 
-class Table(nnx.Module):
-    """A row for each token, or for each position."""
-
-    def __init__(self, config: ModelConfig, **rows: int) -> None:
-        self.weight = declare(std=config.init_std, **rows, width=config.width)
-
-
 class Transformer(nnx.Module):
     """Its methods take whole sequences. Under context parallelism the hidden states are this device's part."""
 
-    def __init__(self, config: ModelConfig, kernel: Kernel, options: Options = Options()) -> None:
+    def __init__(
+        self, config: ModelConfig, kernel: Kernel, options: Options = Options(), is_tower: bool = False
+    ) -> None:
         self.config, self.options = config, options
-        self.embedding = Table(config, vocab=config.vocab_size)
+        if config.objective == IMAGES:
+            pixels = config.image.channels * config.image.patch**2
+            self.patch_embedding = Linear(config.init_std, True, pixels=pixels, width=config.width)
+            self.class_embedding = Table(config, types=1)
+        else:
+            self.embedding = Table(config, vocab=config.vocab_size)
+        self.type_embedding = nnx.data(Table(config, types=config.token_types) if config.token_types else None)
         learned = config.positions == "learned"
         self.position_embedding = nnx.data(Table(config, positions=config.max_positions) if learned else None)
         mlps = ((SparseMLP if is_sparse(config, i) else MLP)(config) for i in range(config.layers))
         self.layers = nnx.List([Block(config, kernel, window_of(config, i), mlp) for i, mlp in enumerate(mlps)])
-        self.final_norm = Norm(config.norm, config.norm_eps, width=config.width)
-        self.head = nnx.data(None if config.tie_embeddings else Table(config, vocab=config.vocab_size))
+        norm = Norm(config.norm, config.norm_eps, width=config.width)
+        self.embedding_norm = nnx.data(norm if config.post_norm else None)
+        self.final_norm = nnx.data(None if config.post_norm else norm)
+        self.head: Any = nnx.data(make_head(config))
+        if config.objective == RETRIEVAL and not (config.retriever.shared or is_tower):
+            self.query_tower = Transformer(config, kernel, options, is_tower=True)
         for _, module in list(nnx.iter_modules(self.layers)) if options.fp8 else ():
             if isinstance(module, Linear) and options.fp8:
                 module.use_fp8(options.fp8)
 
     @property
     def head_weight(self) -> Float[Array, "vocab width"]:
-        return whole(self.embedding if self.head is None else self.head).weight.get_value()
+        return whole((self.embedding if self.config.tie_embeddings else self.head).weight).get_value()
 
     def __call__(self, tokens: Tokens, positions: Tokens, context: Context) -> tuple[Stream, Routing | None]:
-        x, routing = self.embed(tokens, positions, context), self.no_routing()
+        x, routing = self.stack(self.embed(tokens, positions, context), context)
+        return self.finish(x), routing
+
+    def stack(self, x: Stream, context: Context) -> tuple[Stream, Routing | None]:
+        routing = self.no_routing()
         units = self.options.units or [Unit(range(i, i + 1)) for i in range(self.config.layers)]
         if self.config.scan_layers:
             stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *self.layers)
             layers = (stacked, jnp.arange(self.config.layers))
             x, each = lax.scan(lambda x, layer: self.apply(x, [layer[0]], layer[1], units[0].remat, context), x, layers)
-            return self.finish(x), jax.tree.map(lambda values: values.sum(0), each)
+            return x, jax.tree.map(lambda values: values.sum(0), each)
         blocks = [[self.layers[i] for i in unit.layers] for unit in units]
         for i, unit in enumerate(units):
             if self.options.gathers_layers:  # the next unit is gathered while this one runs, and no sooner
@@ -83,7 +95,7 @@ class Transformer(nnx.Module):
                 x, blocks[i] = finish_together((x, blocks[i]))
             x, more = self.apply(x, blocks[i], unit.layers.start, unit.remat, context)
             routing = jax.tree.map(jnp.add, routing, more)
-        return self.finish(x), routing
+        return x, routing
 
     def context(
         self, positions: Tokens, segments: Segments = None, noise: Noise = None, row_weights: Array | None = None
@@ -96,11 +108,18 @@ class Transformer(nnx.Module):
         start += shard_start("stream", positions.shape[1] // shard_count("stream")) if splits_stream else 0
         return Context(turn, None if segments is None else numbered(segments), noise, start, splits_stream, row_weights)
 
-    def embed(self, tokens: Tokens, positions: Tokens, context: Context) -> Stream:
+    def embed(self, tokens: Tokens, positions: Tokens, context: Context, types: Tokens | None = None) -> Stream:
         x = embed(whole(self.embedding).weight.get_value(), own_part(tokens, "sequence"), context.splits_stream)
-        if self.position_embedding is not None:
-            own = lax.dynamic_slice_in_dim(positions, context.start, x.shape[1], axis=1)
-            x += look_up(whole(self.position_embedding).weight.get_value(), own)
+        return self.placed(x, positions, context, types)
+
+    def placed(self, x: Stream, positions: Tokens, context: Context, types: Tokens | None = None) -> Stream:
+        """Adds each token's position and type."""
+        types = jnp.zeros_like(positions) if types is None or self.config.token_types == 1 else types
+        for table, rows in ((self.position_embedding, positions), (self.type_embedding, types)):
+            if table is not None:
+                own = lax.dynamic_slice_in_dim(rows, context.start, x.shape[1], axis=1)
+                x += look_up(whole(table).weight.get_value(), own)
+        x = x if self.embedding_norm is None else whole(self.embedding_norm)(x)
         return dropout(x, self.config.embedding_dropout, context.noise, self.config.layers, context.start)
 
     def apply(
@@ -124,9 +143,12 @@ class Transformer(nnx.Module):
             run = jax.checkpoint(run, policy=policy(remat, options.offloads), prevent_cse=not self.config.scan_layers)
         return run(x, blocks, first)
 
+    def normed(self, x: Stream) -> Stream:
+        return x if self.final_norm is None else whole(self.final_norm)(x)
+
     def finish(self, x: Stream) -> Stream:
         """Ready for a head that is split over the vocabulary."""
-        return enter(whole(self.final_norm)(x), "vocab", self.options.splits_stream)
+        return enter(self.normed(x), "vocab", self.options.splits_stream)
 
     def no_routing(self) -> Routing | None:
         experts = self.config.moe.experts

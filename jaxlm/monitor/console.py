@@ -1,6 +1,7 @@
 """What a person sees of a run: a progress bar on a terminal, plain lines anywhere else."""
 
 import logging
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -58,6 +59,8 @@ class RunConsole:
     def evaluation(self, row: Mapping[str, Any]) -> None:
         bits = f", {row['eval_bits_per_byte']:.3f} bits per byte" if "eval_bits_per_byte" in row else ""
         each = [f"{key.partition('/')[2]} {value:.4f}" for key, value in row.items() if key.startswith("eval_loss/")]
+        figures = (key for key in row if re.fullmatch(r"eval_(\w+_accuracy|exact_match|f1)", key))
+        bits += "".join(f", {key[5:].replace('_', ' ')} {row[key]:.3f}" for key in figures)
         if "eval_loss" in row:
             log.info(
                 f"step {row['step']:,}: held-out loss {row['eval_loss']:.4f}{bits}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.retention import is_save_due
 from jaxlm.config.condition import parse_condition
-from jaxlm.config.safeguards import TRAINING_METRICS, watched_metrics
+from jaxlm.config.safeguards import training_metrics, watched_metrics
 from jaxlm.config.schema import Config
 from jaxlm.monitor.signals import StopRequests
 from jaxlm.parallel.peers import Peers
@@ -27,12 +27,14 @@ class Stopper:
         self.config, self.peers, self.requests = config, peers, requests
         self.condition = parse_condition(config.stop.when) if config.stop.when else None
         # Metrics are otherwise read a step late.
-        self.needs_metrics = any(name in TRAINING_METRICS for name in watched_metrics(config))
+        self.needs_metrics = any(name in training_metrics(config) for name in watched_metrics(config))
         self.saved_at = time.monotonic()
 
     def evaluated(self, step: int, metrics: Mapping[str, float], history: History) -> None:
         stop = self.config.stop
-        if missing := [name for name in watched_metrics(self.config) if name not in (*TRAINING_METRICS, *metrics)]:
+        if missing := [
+            name for name in watched_metrics(self.config) if name not in (*training_metrics(self.config), *metrics)
+        ]:
             log.warning(f"The run cannot stop on {missing[0]}: its evaluation gives only {', '.join(metrics)}.")
         if metrics.get("eval_loss", math.nan) < (math.inf if history.best_loss is None else history.best_loss):
             history.best_step, history.best_loss = step, metrics["eval_loss"]

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention: the plain reference, cuDNN's fused kernel, and the choice of kernel."""
+"""Grouped-query attention: the plain reference, cuDNN's fused kernel, and the choice of kernel."""
 
 import functools
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.objectives import CAUSAL
 from jaxlm.config.schema import ModelConfig
 from jaxlm.ops import packed_attention as packed
 from jaxlm.ops.blocked_attention import blocked_attention
@@ -31,13 +32,19 @@ def same_segment(segments: Int[Array, "batch seq"]) -> Bool[Array, "batch 1 seq 
 
 
 def reference_attention(
-    q: Queries, k: Keys, v: Keys, segments: Segments, window: Window = None, dropout: HeadDropout | None = None
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segments: Segments,
+    window: Window = None,
+    dropout: HeadDropout | None = None,
+    causal: bool = True,
 ) -> Queries:
     _, length, heads, dim = q.shape
     k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * dim**-0.5
     queries, keys = jnp.arange(length)[:, None], jnp.arange(length)
-    visible = (keys <= queries) & (queries - keys < (window or length))
+    visible = ((keys <= queries) | (not causal)) & (queries - keys < (window or length))
     if segments is not None:
         visible = visible & same_segment(segments)
     weights = jax.nn.softmax(scores, where=visible)
@@ -74,7 +81,20 @@ def cudnn_attention(
     return fused(q, k, v, mask=visible, local_window_size=None)
 
 
-KERNELS: dict[str, Kernel] = {"cudnn": cudnn_attention, "blocked": blocked_attention, "reference": reference_attention}
+def cudnn_bidirectional(
+    q: Queries, k: Keys, v: Keys, segments: Segments, window: Window = None, dropout: HeadDropout | None = None
+) -> Queries:
+    """Segment 0 is the tokens, and any other is padding."""
+    assert dropout is None and window is None, "the config's checks rule these out"
+    batch, length = q.shape[:2]
+    lengths = jnp.full(batch, length, jnp.int32) if segments is None else (segments == 0).sum(1, dtype=jnp.int32)
+    is_real = (jnp.arange(length + length % 2) < lengths[:, None])[..., None, None]
+    # cuDNN promises nothing of the padding's rows, in either pass.
+    q, k, v = (jnp.where(is_real, jnp.pad(x, [(0, 0), (0, length % 2), (0, 0), (0, 0)]), 0) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(
+        q, k, v, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
+    )
+    return jnp.where(is_real, out, 0)[:, :length]
 
 
 def cudnn_obstacle(model: ModelConfig, compute: str, platform: str) -> str | None:
@@ -100,5 +120,7 @@ def choose_kernel(model: ModelConfig, compute: str, platform: str) -> str:
 
 
 def make_kernel(model: ModelConfig, compute: str, platform: str) -> Kernel:
-    name = choose_kernel(model, compute, platform)
-    return functools.partial(cudnn_attention, documents=model.documents_per_row) if name == "cudnn" else KERNELS[name]
+    name, causal = choose_kernel(model, compute, platform), model.objective == CAUSAL
+    if name == "cudnn":
+        return functools.partial(cudnn_attention, documents=model.documents_per_row) if causal else cudnn_bidirectional
+    return functools.partial(blocked_attention if name == "blocked" else reference_attention, causal=causal)

@@ -1,4 +1,4 @@
-"""Causal attention in blocks, for any device: it skips the blocks above the diagonal and stores no scores.
+"""Attention in blocks, for any device: it skips the blocks that a causal mask hides, and stores no scores.
 
 Both passes loop over pairs of a query block and a key block. The forward pass keeps a running softmax; the backward
 pass makes each block of probabilities again from the saved log of their sum.
@@ -28,10 +28,17 @@ Seeds = UInt32[Array, "batch heads"] | None
 class Options(NamedTuple):
     window: int | None
     dropout: float
+    causal: bool
 
 
 def blocked_attention(
-    q: Array, k: Array, v: Array, segments: Array | None, window: int | None = None, dropout: HeadDropout | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array | None,
+    window: int | None = None,
+    dropout: HeadDropout | None = None,
+    causal: bool = True,
 ) -> Array:
     batch, length, heads, dim = q.shape
     kv_heads = k.shape[2]
@@ -40,7 +47,6 @@ def blocked_attention(
     block = -(-length // blocks)
 
     def split(x: Array) -> Array:
-        # Padding comes after every real token, so the causal mask hides it.
         x = jnp.pad(x, [(0, 0), (0, blocks * block - length)] + [(0, 0)] * (x.ndim - 2))
         return x.reshape(batch, blocks, block, *x.shape[2:]).swapaxes(0, 1)
 
@@ -48,8 +54,11 @@ def blocked_attention(
         return split(x).swapaxes(2, 3).reshape(blocks, batch, kv_heads, -1, dim)
 
     rate, seeds = dropout or (0.0, None)
-    segments = None if segments is None else split(segments)
-    out = _attend(Options(window, rate), by_head(q), by_head(k), by_head(v), segments, seeds)
+    # The blocks' padding comes last, where a causal mask hides it. It is also segment 0, and the tokens are not.
+    if segments is None and not causal and blocks * block > length:
+        segments = jnp.zeros((batch, length), jnp.int32)
+    segments = None if segments is None else split(segments + 1)
+    out = _attend(Options(window, rate, causal), by_head(q), by_head(k), by_head(v), segments, seeds)
     out = out.reshape(blocks, batch, heads, block, dim).transpose(1, 0, 3, 2, 4)
     return out.reshape(batch, -1, heads, dim)[:, :length]
 
@@ -63,11 +72,13 @@ def _places(q: QueryBlocks, k: KeyBlocks, i: Array, j: Array) -> tuple[Array, Ar
     return (i * block + np.arange(rows) % block)[:, None], j * block + np.arange(block)
 
 
-def _scores(q: QueryBlocks, k: KeyBlocks, segments: SegmentBlocks, window: int | None, i: Array, j: Array) -> Array:
+def _scores(q: QueryBlocks, k: KeyBlocks, segments: SegmentBlocks, options: Options, i: Array, j: Array) -> Array:
     (rows, dim), block = q.shape[-2:], k.shape[-2]
     scores = _product("bhqd,bhkd->bhqk", q[i], k[j]) * dim**-0.5
     queries, keys = _places(q, k, i, j)
-    visible = (queries >= keys) & (queries - keys < window) if window else queries >= keys
+    visible = queries >= keys if options.causal else jnp.bool_(True)
+    if options.window:
+        visible &= queries - keys < options.window
     if segments is not None:
         visible = visible & (jnp.tile(segments[i], rows // block)[:, None, :, None] == segments[j][:, None, None, :])
     return jnp.where(visible, scores, MASKED)
@@ -79,9 +90,9 @@ def _kept(q: QueryBlocks, k: KeyBlocks, seeds: Seeds, rate: float, i: Array, j: 
     return mask(jnp.repeat(seeds, k.shape[-2], axis=1).reshape(*q.shape[1:-1], 1), *_places(q, k, i, j), rate)
 
 
-def _pairs(k: KeyBlocks, window: int | None) -> tuple[Array, Array]:
-    rows, columns = np.tril_indices(len(k))
-    in_reach = (rows - columns - 1) * k.shape[-2] + 1 < (window or np.inf)
+def _pairs(k: KeyBlocks, options: Options) -> tuple[Array, Array]:
+    rows, columns = np.tril_indices(len(k), 0 if options.causal else len(k))
+    in_reach = (rows - columns - 1) * k.shape[-2] + 1 < (options.window or np.inf)
     return jnp.asarray(rows[in_reach]), jnp.asarray(columns[in_reach])
 
 
@@ -90,7 +101,7 @@ def _forward(
 ) -> tuple[Array, tuple]:
     def visit(carry: tuple[Array, Array, Array], pair: tuple[Array, Array]) -> tuple[tuple[Array, Array, Array], None]:
         (out, top, total), (i, j) = carry, pair
-        scores = _scores(q, k, segments, options.window, i, j)
+        scores = _scores(q, k, segments, options, i, j)
         new_top = jnp.maximum(top[i], scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_top), jnp.exp(top[i] - new_top)
         kept = (weights * _kept(q, k, seeds, options.dropout, i, j)).astype(v.dtype)
@@ -99,7 +110,7 @@ def _forward(
         return (out, top.at[i].set(new_top), total), None
 
     column = jnp.zeros((*q.shape[:-1], 1))
-    (out, top, total), _ = lax.scan(visit, (jnp.zeros(q.shape), column + MASKED, column), _pairs(k, options.window))
+    (out, top, total), _ = lax.scan(visit, (jnp.zeros(q.shape), column + MASKED, column), _pairs(k, options))
     out, log_total = checkpoint_name(((out / total).astype(q.dtype), top + jnp.log(total)), "attention")
     return out, (q, k, v, segments, seeds, out, log_total)
 
@@ -110,7 +121,7 @@ def _backward(options: Options, saved: tuple, d_out: QueryBlocks) -> tuple[Array
 
     def visit(carry: tuple[Array, Array, Array], pair: tuple[Array, Array]) -> tuple[tuple[Array, Array, Array], None]:
         (dq, dk, dv), (i, j) = carry, pair
-        weights = jnp.exp(_scores(q, k, segments, options.window, i, j) - log_total[i])
+        weights = jnp.exp(_scores(q, k, segments, options, i, j) - log_total[i])
         kept = _kept(q, k, seeds, options.dropout, i, j)
         d_weights = _product("bhqd,bhkd->bhqk", d_out[i], v[j]) * kept
         d_scores = (weights * (d_weights - mean_grad[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
@@ -119,9 +130,7 @@ def _backward(options: Options, saved: tuple, d_out: QueryBlocks) -> tuple[Array
         dv = dv.at[j].set(dv[j] + _product("bhqk,bhqd->bhkd", (weights * kept).astype(q.dtype), d_out[i]))
         return (dq, dk, dv), None
 
-    (dq, dk, dv), _ = lax.scan(
-        visit, (jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape)), _pairs(k, options.window)
-    )
+    (dq, dk, dv), _ = lax.scan(visit, (jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape)), _pairs(k, options))
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None, None
 
 

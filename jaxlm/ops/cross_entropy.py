@@ -27,6 +27,7 @@ class Losses(NamedTuple):
     total: Array
     cross_entropy: Array
     routing: Any = None  # of a mixture of experts
+    figures: Any = None  # an encoder's accuracies and the like, by name
 
 
 def reference_cross_entropy(

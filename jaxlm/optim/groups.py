@@ -16,9 +16,9 @@ class Multipliers(NamedTuple):
 
 
 def steps_below_head(name: str, layers: int) -> int:
-    if block := re.match(r"layers\.(\d+)\.", name):
+    if block := re.search(r"layers\.(\d+)\.", name):
         return layers - int(block[1])
-    return layers + 1 if "embedding." in name else 0
+    return layers + 1 if "embedding" in name else 0
 
 
 def multipliers(config: OptimizerConfig, params: Collection[str], layers: int) -> dict[str, Multipliers]:

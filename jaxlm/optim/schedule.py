@@ -39,7 +39,8 @@ def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
         taken = samples_between(sizes, phase.start, step)
         total = sizes.samples_before(phase.start + phase.steps) - sizes.samples_before(phase.start)
         total = total if config.stages else config.train.samples or total
-    warmup, end = schedule.warmup_steps, schedule.decay_until or total
+    end = schedule.decay_until or total
+    warmup = schedule.warmup_steps or int(round((schedule.warmup_share or 0) * end, 6))
     length = end - warmup
     if schedule.kind == "wsd":
         length = min(length, schedule.decay_steps or end // 5)

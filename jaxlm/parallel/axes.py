@@ -21,7 +21,7 @@ MESH_AXIS: dict[str, str | None] = {
     "stream": TENSOR,  # the tokens of the residual stream, under sequence parallelism
     "sequence": CONTEXT,
     "experts": EXPERT,
-    **dict.fromkeys(("width", "head_dim", "positions", "routes", "operands")),
+    **dict.fromkeys(("width", "head_dim", "positions", "routes", "operands", "types", "pixels", "outputs")),
 }
 
 

@@ -8,7 +8,7 @@ import functools
 import jax
 from jax import Array, lax
 
-from jaxlm.parallel.axes import MESH_AXIS
+from jaxlm.parallel.axes import MESH_AXIS, REPLICA_AXES
 
 
 def mesh_axis(axis: str) -> str | None:
@@ -34,6 +34,19 @@ def own_part(x: Array, axis: str) -> Array:
     return lax.dynamic_slice_in_dim(x, shard_start(axis, size), size, axis=1) if mesh_axis(axis) else x
 
 
+def joined(x: Array, axis: str) -> Array:
+    """All the parts of dimension 1. The devices' gradients of it are summed."""
+    name = mesh_axis(axis)
+    return lax.all_gather(x, name, axis=1, tiled=True) if name else x
+
+
+def all_rows(x: Array) -> tuple[Array, Array | int]:
+    """Those of every replica, and where this one's begin."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return x, 0
+    return lax.all_gather(x, REPLICA_AXES, tiled=True), lax.axis_index(REPLICA_AXES) * len(x)
+
+
 def exchange(x: Array, axis: str, split: int, join: int) -> Array:
     """An all-to-all: dimension `split` is shared out, and what arrives is joined along `join`."""
     name = mesh_axis(axis)
@@ -42,8 +55,7 @@ def exchange(x: Array, axis: str, split: int, join: int) -> Array:
 
 def enter(x: Array, axis: str, splits_stream: bool) -> Array:
     """Takes the residual stream into a region that is split along `axis`."""
-    name = mesh_axis(axis)
-    return lax.all_gather(x, name, axis=1, tiled=True) if name and splits_stream else share_over(x, axis)
+    return joined(x, axis) if splits_stream else share_over(x, axis)
 
 
 def leave(x: Array, axis: str, splits_stream: bool) -> Array:

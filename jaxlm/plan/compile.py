@@ -7,6 +7,7 @@ import jax
 from jax.experimental import topologies
 
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.objectives import CAUSAL
 from jaxlm.config.schema import Config
 from jaxlm.objectives.causal_lm import REQUIRED_FIELDS
 from jaxlm.ops.packed_attention import cudnn
@@ -47,11 +48,15 @@ def described_devices(count: int) -> list[Any]:
 
 def compile_for_h100(config: Config, devices: int) -> jax.stages.Compiled:
     setup = Setup(config, described_devices(devices))
-    fields = [
-        *REQUIRED_FIELDS,
-        *["segment_ids"] * config.data.isolate_documents,
-        *["positions"] * config.data.reset_positions,
-    ]
+    fields = (
+        [
+            *REQUIRED_FIELDS,
+            *["segment_ids"] * config.data.isolate_documents,
+            *["positions"] * config.data.reset_positions,
+        ]
+        if config.objective == CAUSAL
+        else list(setup.objective.fields)
+    )
     # While tracing, JAX asks the local GPU whether it can take packed rows. Answer for the H100.
     with mock.patch.object(cudnn, "check_compute_capability", lambda wanted: float(wanted) <= 9):
         return compile_train_step(setup, fields, "cuda", **WITHOUT_LIBRARIES)

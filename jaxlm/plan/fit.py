@@ -13,6 +13,7 @@ from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.devices import micro_batch, passes
 from jaxlm.config.errors import ConfigError, divisors
 from jaxlm.config.layouts import AXES, check_layout, device_count, replicas
+from jaxlm.config.objectives import IMAGES, RETRIEVAL
 from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.parallel.peers import Peers
 from jaxlm.plan.hardware import GIB, HOST_DEVICES, Hardware
@@ -37,7 +38,10 @@ def micro_batches(config: Config) -> list[Config]:
     """The config with each micro-batch that divides its batch at every size of a ramp, the largest first."""
     granule = batch_sizes(config.train).granule
     sizes = divisors(granule // math.gcd(granule, replicas(config.mesh)))
-    return [replace(config, train=replace(config.train, micro_batch=size)) for size in reversed(sizes)]
+    return [
+        replace(config, train=replace(config.train, micro_batch=size))
+        for size in reversed(sizes[-1:] if config.objective == RETRIEVAL else sizes)
+    ]
 
 
 def with_micro_batch(config: Config, hardware: Hardware) -> Config:
@@ -82,7 +86,7 @@ def suits(config: Config) -> bool:
         check_layout(config)
     except ConfigError:
         return False
-    return True
+    return config.objective != RETRIEVAL or config.mesh.pipeline == 1
 
 
 def layout_flags(config: Config, unless_in: Config) -> str:
@@ -101,7 +105,7 @@ def advice(config: Config, hardware: Hardware, needed: float) -> str:
     shorter = replace(
         config, train=replace(config.train, remat="full", global_batch=replicas(config.mesh), micro_batch=1)
     )
-    while not fits(shorter, hardware) and shorter.data.seq_len >= 32:
+    while not fits(shorter, hardware) and shorter.data.seq_len >= 32 and config.objective != IMAGES:
         shorter = replace(shorter, data=replace(shorter.data, seq_len=shorter.data.seq_len // 2))
     if not fits(shorter, hardware):
         return (

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from jaxlm.config.devices import micro_batch, passes
 from jaxlm.config.layouts import held_micro_batches, slots
 from jaxlm.config.model import is_sparse
+from jaxlm.config.objectives import CAUSAL
 from jaxlm.config.schema import Config, MeshConfig, ModelConfig
 from jaxlm.model.params import ParamSpec
 from jaxlm.model.transformer import specs_of
 from jaxlm.objectives.causal_lm import loss_chunk
 from jaxlm.ops.attention import choose_kernel
 from jaxlm.parallel.axes import axis_sizes, padded_shape, place
-from jaxlm.plan.size import expert_rows
+from jaxlm.plan.size import expert_rows, through_blocks, through_vocabulary
 
-MOMENTS = {"adamw": 2, "sgd": 0}
 KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
 LAYERS_GATHERED = 3  # under ZeRO-3: one in use, the next, and a gradient on its way out
 
@@ -53,6 +53,11 @@ def local_sizes(config: Config) -> Sizes:
     return _sizes(config.model, config.mesh, own_layers)
 
 
+def moment_bytes(config: Config) -> int:
+    """For each parameter."""
+    return 0 if config.optimizer.name == "sgd" else 4 + (4 if config.optimizer.first_moment == "float32" else 2)
+
+
 def memory_parts(config: Config, platform: str) -> dict[str, int]:
     """Bytes on each device at the peak, which comes as the backward pass begins."""
     model, mesh, train, sizes = config.model, config.mesh, config.train, local_sizes(config)
@@ -60,14 +65,17 @@ def memory_parts(config: Config, platform: str) -> dict[str, int]:
     accumulates = passes(config) > 1 or mesh.pipeline > 1
 
     tokens = micro_batch(config) * config.data.seq_len // mesh.context
-    vocab = padded_shape((model.vocab_size,), ("vocab",), mesh)[0] // mesh.tensor
+    vocab = padded_shape((model.vocab_size or 0,), ("vocab",), mesh)[0] // mesh.tensor
     kept, working = activation_bytes(config, platform)
     in_flight = kept * (not train.offload_activations) + working
-    in_flight += 2 * item * min(loss_chunk(config, platform), tokens) * vocab + 4 * vocab * model.width
+    if config.objective == CAUSAL:
+        in_flight += 2 * item * min(loss_chunk(config, platform), tokens) * vocab + 4 * vocab * model.width
+    else:
+        in_flight += round((4 + item) * tokens * mesh.context * through_vocabulary(config) * vocab)
     gathered = (LAYERS_GATHERED * sizes.largest_layer + vocab * model.width) * is_lazy
     return {
         "weights": 4 * sizes.stored,
-        "optimizer": 4 * sizes.stored * MOMENTS[config.optimizer.name] * (not train.offload_optimizer),
+        "optimizer": sizes.stored * moment_bytes(config) * (not train.offload_optimizer),
         "compute_weights": item * (sizes.shard + gathered if is_lazy else sizes.whole),
         "gradient_accumulator": 4 * (sizes.shard if mesh.zero >= 2 else sizes.whole) * accumulates,
         # A pass's gradients take the room that its activations leave.
@@ -79,9 +87,9 @@ def memory_parts(config: Config, platform: str) -> dict[str, int]:
 
 
 def memory_on_host(config: Config, platform: str) -> dict[str, int]:
-    train, moments = config.train, MOMENTS[config.optimizer.name]
+    train = config.train
     return {
-        "optimizer": 4 * local_sizes(config).stored * moments if train.offload_optimizer else 0,
+        "optimizer": local_sizes(config).stored * moment_bytes(config) if train.offload_optimizer else 0,
         "activations": activation_bytes(config, platform)[0] if train.offload_activations else 0,
     }
 
@@ -115,7 +123,7 @@ def activation_bytes(config: Config, platform: str) -> tuple[int, int]:
     size = (
         (4 if config.precision.compute == "float32" else 2) * micro_batch(config) * config.data.seq_len / mesh.context
     )
-    return round(size * kept), round(size * (working + 3 * model.width))
+    return round(size * kept * through_blocks(config)), round(size * (working + 3 * model.width))
 
 
 def memory_bytes(config: Config, platform: str) -> int:

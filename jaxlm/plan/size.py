@@ -3,7 +3,8 @@
 import functools
 import math
 
-from jaxlm.config.schema import ModelConfig
+from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, RETRIEVAL, most_masks
+from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.model.params import is_matrix
 from jaxlm.model.transformer import specs_of
 
@@ -24,12 +25,34 @@ def active_sizes(model: ModelConfig) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=8)
-def flops_per_token(model: ModelConfig, seq_len: int) -> int:
+def block_matrices(model: ModelConfig) -> int:
+    return sum(size for name, size in active_sizes(model).items() if is_matrix(name) and name.startswith("layers."))
+
+
+def through_blocks(config: Config) -> float:
+    """The tokens that go through the blocks for each one of `data.seq_len`. A retriever's queries add to them."""
+    return 1 + (config.objective == RETRIEVAL) * config.data.cloze.query_length / config.data.seq_len
+
+
+def through_vocabulary(config: Config) -> float:
+    """Likewise, for which there are logits over the vocabulary."""
+    return {CAUSAL: 1, MASKED: most_masks(config.data) / config.data.seq_len}.get(config.objective, 0)
+
+
+def head_flops(config: Config) -> int:
+    """Those outside the blocks. A head that sees one token of a sequence is too small to count."""
+    model, image = config.model, config.model.image
+    if config.objective == IMAGES:
+        return 4 * model.width * image.channels * image.patch**2  # the pixels get no gradient
+    outputs = model.vocab_size + model.width * (config.objective == MASKED)
+    return round(6 * model.width * outputs * through_vocabulary(config))
+
+
+def flops_per_token(config: Config) -> int:
     """Forward and backward, without recomputation. The head counts, the lookup does not, causal attention half."""
-    matrices = sum(size for name, size in active_sizes(model).items() if is_matrix(name))
-    lookup = 0 if model.tie_embeddings else model.vocab_size * model.width
-    lookup += model.max_positions * model.width * (model.positions == "learned")
-    return 6 * (matrices - lookup) + attention_flops(model, seq_len)
+    return (
+        round(6 * block_matrices(config.model) * through_blocks(config)) + head_flops(config) + attention_flops(config)
+    )
 
 
 def expert_rows(model: ModelConfig) -> float:
@@ -37,7 +60,12 @@ def expert_rows(model: ModelConfig) -> float:
     return model.moe.top_k * (model.moe.capacity_factor or 1.25) + model.moe.reserved_expert
 
 
-def attention_flops(model: ModelConfig, seq_len: int) -> int:
+def attention_flops(config: Config) -> int:
+    model, seq_len = config.model, config.data.seq_len
+    if config.objective != CAUSAL:
+        return round(
+            12 * model.layers * seq_len * model.heads * model.head_dim * (1 + (through_blocks(config) - 1) ** 2)
+        )
     window = min(model.sliding_window or seq_len, seq_len)
     reach = 2 * window - window**2 // seq_len  # twice the keys that the average query sees
     full = model.full_attention_layers

@@ -9,7 +9,14 @@ from jaxlm.ops.attention import choose_kernel, cudnn_obstacle
 from jaxlm.parallel.axes import CONTEXT, COPY, DATA, EXPERT, PIPELINE, TENSOR, axis_sizes
 from jaxlm.plan.hardware import HOST_DEVICES, Hardware
 from jaxlm.plan.memory import local_sizes, memory_on_host
-from jaxlm.plan.size import attention_flops, expert_rows, flops_per_token
+from jaxlm.plan.size import (
+    attention_flops,
+    expert_rows,
+    flops_per_token,
+    head_flops,
+    through_blocks,
+    through_vocabulary,
+)
 
 # Shares of the data sheet's peaks that kernels are assumed to reach.
 PRODUCT_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.7, 0.45, 0.84
@@ -35,9 +42,9 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
         kind: sum(len(u.layers) for u in units if u.remat == kind) / model.layers for kind in ("selective", "full")
     }
 
-    attention: float = attention_flops(model, config.data.seq_len)
-    head, sparse = 6 * model.vocab_size * model.width, model.layers // model.moe.every if model.moe.experts else 0
-    products = flops_per_token(model, config.data.seq_len) - attention - head
+    attention: float = attention_flops(config)
+    head, sparse = head_flops(config), model.layers // model.moe.every if model.moe.experts else 0
+    products = flops_per_token(config) - attention - head
     rows = expert_rows(model) * (1 if model.moe.capacity_factor else 4 / 3)  # dropless tiles are computed twice
     products += 6 * sparse * (rows - model.moe.top_k) * (2 + model.gated_mlp) * model.width * model.mlp_width
     products = (
@@ -55,7 +62,8 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
     if (kernel or choose_kernel(model, config.precision.compute, hardware.platform)) != "cudnn":
         layer += 12 * config.data.seq_len * model.heads / mesh.tensor  # the scores pass through memory
     layer *= 1 + 0.4 * sum(redone.values()) + (mesh.pipeline > 1) * (1 - redone["full"])  # in and out of the rings
-    values = model.layers * layer + 3 * model.vocab_size / mesh.tensor
+    values = model.layers * layer * through_blocks(config)
+    values += 3 * (model.vocab_size or 0) * through_vocabulary(config) / mesh.tensor
     accumulated = (sizes.shard if mesh.zero >= 2 else sizes.whole) * count * (count > 1)
     moved = item * tokens * values + 10 * accumulated + 34 * sizes.stored
 

@@ -13,7 +13,7 @@ from jaxlm.config.paths import write_whole
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import training_sources
 from jaxlm.data.batches import Schedule
-from jaxlm.data.sources import Sources
+from jaxlm.data.encoder_sources import open_sources
 from jaxlm.data.usage import usage_of
 from jaxlm.model.transformer import specs_of
 from jaxlm.optim.groups import multipliers
@@ -46,7 +46,7 @@ def source_usage(config: Config) -> list[dict[str, Any]]:
     """What the run takes of each source. The epochs are known only where the data is at hand and quick to count."""
     used, rows = Schedule(config).used(samples(config)), []
     # With isolation on, no source has to open the others to learn the kind of batch, so a missing one hides nothing.
-    sources = Sources(
+    sources = open_sources(
         replace(config, data=replace(config.data, isolate_documents=True)), max_bytes=TOKENIZED_FOR_A_PLAN
     )
     for source in training_sources(config):
@@ -90,7 +90,7 @@ def summarise(
     plan: dict[str, Any] = {
         "parameters": count_parameters(config.model),
         "active_parameters": sum(active_sizes(config.model).values()),
-        "flops_per_token": flops_per_token(config.model, config.data.seq_len),
+        "flops_per_token": flops_per_token(config),
         "steps": config.train.steps,
         "tokens": samples(config) * config.data.seq_len,
         "sources": source_usage(config),

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from jaxlm.objectives.causal_lm import field_type
 from jaxlm.parallel.compiler import compiler_options
 from jaxlm.parallel.mesh import batch_sharding
 from jaxlm.step.state import Setup
@@ -13,8 +12,9 @@ from jaxlm.step.steps import EvalStep, make_eval_step, make_train_step
 
 
 def abstract_batch(setup: Setup, fields: Collection[str]) -> dict[str, jax.ShapeDtypeStruct]:
-    shape, sharding = (setup.config.train.global_batch, setup.config.data.seq_len), batch_sharding(setup.mesh)
-    return {name: jax.ShapeDtypeStruct(shape, field_type(name), sharding=sharding) for name in fields}
+    rows, sharding = setup.config.train.global_batch, batch_sharding(setup.mesh)
+    forms = {name: setup.objective.fields[name] for name in fields}
+    return {name: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype, sharding=sharding) for name, x in forms.items()}
 
 
 def options_of(setup: Setup) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from jaxlm.config import layouts
 from jaxlm.config.batch_sizes import is_ramped
 from jaxlm.config.errors import DataError
 from jaxlm.config.model import DROPOUT_KEYS
+from jaxlm.config.objectives import CAUSAL, MASKED, RETRIEVAL, one_pass_only
 from jaxlm.config.schema import TrainConfig
 from jaxlm.model.params import Params
-from jaxlm.objectives.causal_lm import Batch
+from jaxlm.objectives.base import Batch
 from jaxlm.ops.cross_entropy import Losses
 from jaxlm.ops.dropout import fold
 from jaxlm.parallel.axes import CONTEXT, PIPELINE, REPLICA_AXES
@@ -44,11 +45,13 @@ def normalised(setup: Setup, batch: Batch, scale: Array | float, step: Array | N
             f"The batch has {rows} sequences, which is not a multiple of train.micro_batch ({micro}) x {replicas} "
             "data-parallel replicas. Add rows of weight 0."
         )
-    if length % (parts := layouts.sequence_parts(config.mesh)):
+    if config.objective == CAUSAL and length % (parts := layouts.sequence_parts(config.mesh)):
         raise DataError(
             f"The mesh cuts each sequence into {parts} parts, and the batch's have {length} tokens. Pad them."
         )
-    if config.model.moe.experts:
+    if config.objective == RETRIEVAL and config.train.micro_batch and rows > replicas * micro:
+        raise one_pass_only(f"train.micro_batch ({micro})")
+    if config.model.moe.experts or config.objective == MASKED:
         is_real = (batch["weights"] != 0).any(axis=1, keepdims=True)
         batch["row_weights"] = is_real * scale / jnp.maximum(is_real.sum(), 1)
     total = batch["weights"].sum()
@@ -57,13 +60,15 @@ def normalised(setup: Setup, batch: Batch, scale: Array | float, step: Array | N
     if step is not None and draws:
         batch["noise"] = fold(fold(fold(jnp.uint32(config.train.seed), 0), step), jnp.arange(rows)[:, None])
     if is_ramped(config.train):  # deal the rows out in turn, so that the first rows fill the first passes
-        batch = {name: x.reshape(-1, replicas, x.shape[1]).swapaxes(0, 1).reshape(x.shape) for name, x in batch.items()}
+        batch = {
+            name: x.reshape(-1, replicas, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape) for name, x in batch.items()
+        }
     return batch, total
 
 
 def micro_batches(batch: Batch, train: TrainConfig) -> tuple[Batch, Array | int]:
     """Stacked, and how many of them to compute."""
-    parts = {name: x.reshape(-1, train.micro_batch or len(x), x.shape[1]) for name, x in batch.items()}
+    parts = {name: x.reshape(-1, train.micro_batch or len(x), *x.shape[1:]) for name, x in batch.items()}
     count: Array | int = len(parts["weights"])
     if is_ramped(train):  # stop after the last micro-batch in which any replica has a target
         count = lax.pmax(jnp.max(jnp.arange(1, count + 1) * (parts["weights"] != 0).any(axis=(1, 2))), REPLICA_AXES)

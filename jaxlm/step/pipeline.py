@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxlm.config.layouts import Unit, held_micro_batches, pipeline_turns, slots
 from jaxlm.model.params import Params
-from jaxlm.objectives.causal_lm import Batch
+from jaxlm.objectives.base import Batch
 from jaxlm.ops.cross_entropy import Losses
 from jaxlm.parallel.axes import PIPELINE
 from jaxlm.step.layout import accumulate
@@ -146,8 +146,7 @@ def through_pipeline(
         return [jnp.zeros((length, *each.shape), each.dtype) for each in saved] if reduce else []
 
     x = zeros_like(lambda: embedded(outer, 0))
-    losses = Losses(jnp.float32(0), jnp.float32(0), objective.model.no_routing())
     grads = zeros_like(lambda: jax.tree.map(lambda x: x.astype(jnp.float32), reduce(weights))) if reduce else {}
     turns = pipeline_turns(setup.config.mesh, count) + delay * bool(reduce)
-    carry = lax.fori_loop(0, turns, turn, Carry(x, x, losses, list(map(rings, all_slots)), grads))
+    carry = lax.fori_loop(0, turns, turn, Carry(x, x, objective.no_losses(), list(map(rings, all_slots)), grads))
     return carry.losses, carry.grads

@@ -13,7 +13,7 @@ from jaxlm.config.devices import on_devices
 from jaxlm.config.schema import Config
 from jaxlm.model.params import Params, init_params
 from jaxlm.model.transformer import specs_of
-from jaxlm.objectives.causal_lm import CausalLM
+from jaxlm.objectives.registry import OBJECTIVES
 from jaxlm.optim.groups import multipliers
 from jaxlm.optim.guards import Guard, init_guard
 from jaxlm.optim.loss_scale import Scaler, init_scaler
@@ -47,7 +47,7 @@ class Setup:
         self.config = config = on_devices(config, len(devices))
         self.mesh = make_mesh(config.mesh, devices)
         self.platform = target_platform(self.mesh)
-        self.objective = CausalLM(config, self.platform)
+        self.objective = OBJECTIVES[config.objective](config, self.platform)
         self.layout = Layout(self.objective.specs, config.mesh, config.precision, self.mesh)
         scales = multipliers(config.optimizer, self.layout.shapes, config.model.layers)
         self.optimizer = make_optimizer(config, scales)
@@ -83,5 +83,8 @@ class Setup:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
 
     def init_state(self, params: Params | None = None) -> TrainState:
-        params = params or init_params(specs_of(self.config.model), self.config.train.seed, self.layout.stored)
+        """Around the parameters given. The rest are drawn."""
+        model, given = self.config.model, params or {}
+        fresh = {name: spec for name, spec in specs_of(model).items() if name not in given}
+        params = given | init_params(fresh, self.config.train.seed, self.layout.stored, model.init_cutoff)
         return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)(params)

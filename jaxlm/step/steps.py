@@ -8,7 +8,7 @@ import optax
 from jax import Array, lax
 
 from jaxlm.config.schema import ModelConfig
-from jaxlm.objectives.causal_lm import Batch
+from jaxlm.objectives.base import Batch
 from jaxlm.ops.routing import Routing
 from jaxlm.optim.guards import for_step, judge
 from jaxlm.optim.loss_scale import can_back_off, current_scale, update_scaler
@@ -59,6 +59,7 @@ def make_train_step(setup: Setup) -> TrainStep:
             "overflows_in_a_row": judged.overflows_in_a_row,
             "spike_count": judged.spikes,
             "plateau_count": judged.plateaus,
+            **(losses.figures or {}),
         }
         if config.model.z_loss:
             metrics["z_loss"] = losses.total - losses.cross_entropy
@@ -87,6 +88,7 @@ def routing_metrics(model: ModelConfig, routing: Routing) -> Metrics:
 def make_eval_step(setup: Setup) -> EvalStep:
     def eval_step(state: TrainState, batch: Batch) -> Metrics:
         batch, weight = normalised(setup, batch, 1.0)
-        return {"loss": batch_loss(setup, setup.inputs_of(state), batch).cross_entropy, "weight": weight}
+        losses = batch_loss(setup, setup.inputs_of(state), batch)
+        return {"loss": losses.cross_entropy, "weight": weight, **(losses.figures or {})}
 
     return eval_step

@@ -11,8 +11,9 @@ from jaxlm.config.schema import Source
 from jaxlm.data import samples
 from jaxlm.data.batches import TrainingBatches
 from jaxlm.data.builtin import FILE_NAME
+from jaxlm.data.completion import completed
 from jaxlm.data.held_out import held_out_batches
-from jaxlm.data.sources import Sources, completed
+from jaxlm.data.sources import Sources
 from tests.helpers import sentences, stream, text_config, tiny, training_batches, write_jsonl, write_pair
 
 

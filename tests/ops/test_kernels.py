@@ -10,7 +10,8 @@ from jaxlm.config.load import checked
 from jaxlm.config.schema import RopeScaling
 from jaxlm.ops import packed_attention as packed
 from jaxlm.ops.activation import reference_swiglu, swiglu
-from jaxlm.ops.attention import KERNELS, choose_kernel, numbered, reference_attention
+from jaxlm.ops.attention import choose_kernel, cudnn_attention, cudnn_bidirectional, numbered, reference_attention
+from jaxlm.ops.blocked_attention import blocked_attention
 from jaxlm.ops.cross_entropy import chunked_cross_entropy, reference_cross_entropy
 from jaxlm.ops.dropout import HeadDropout, dropout
 from jaxlm.ops.embedding import embed
@@ -41,9 +42,9 @@ def in_fp32(*arrays):
 @pytest.mark.parametrize(
     ("kernel", "dtype", "tolerance"),
     [
-        ("blocked", jnp.float32, 1e-5),
-        ("blocked", jnp.bfloat16, 2e-2),
-        pytest.param("cudnn", jnp.bfloat16, 2e-2, marks=pytest.mark.gpu),
+        (blocked_attention, jnp.float32, 1e-5),
+        (blocked_attention, jnp.bfloat16, 2e-2),
+        pytest.param(cudnn_attention, jnp.bfloat16, 2e-2, marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.parametrize(
@@ -54,14 +55,24 @@ def test_attention_matches_its_reference(kernel, dtype, tolerance, length, kv_he
     qkv = normal((2, length, 4, 16), *[(2, length, kv_heads, 16)] * 2, dtype=dtype)
     segments = np.stack([np.arange(length) // 290, np.arange(length) > 0]).astype(np.int32) if isolated else None
     expected = with_gradients(lambda *qkv: reference_attention(*qkv, segments, window), *in_fp32(*qkv))
-    assert_close(with_gradients(lambda *qkv: KERNELS[kernel](*qkv, segments, window), *qkv), expected, tolerance)
+    assert_close(with_gradients(lambda *qkv: kernel(*qkv, segments, window), *qkv), expected, tolerance)
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("length", "real"), [(197, None), (130, 77)])
+def test_bidirectional_attention_sees_every_token_and_no_padding(fused, length, real):
+    kernel = cudnn_bidirectional if fused else lambda *args: blocked_attention(*args, causal=False)
+    qkv = normal(*[(2, length, 4, 16)] * 3, dtype=jnp.bfloat16 if fused else jnp.float32)
+    segments = real and np.tile(np.arange(length) >= real, (2, 1)).astype(np.int32)
+    expected = with_gradients(lambda *qkv: jax.nn.dot_product_attention(*(x[:, :real] for x in qkv)), *in_fp32(*qkv))
+    assert_close(with_gradients(lambda *qkv: kernel(*qkv, segments)[:, :real], *qkv), expected, 2e-2 if fused else 1e-5)
 
 
 def test_attention_in_blocks_drops_what_its_reference_drops():
     qkv = normal((2, 300, 4, 16), *[(2, 300, 2, 16)] * 2)
     dropped = HeadDropout(0.3, jnp.arange(8, dtype=jnp.uint32).reshape(2, 4))
     expected = with_gradients(lambda *qkv: reference_attention(*qkv, None, None, dropped), *qkv)
-    assert_close(with_gradients(lambda *qkv: KERNELS["blocked"](*qkv, None, None, dropped), *qkv), expected, 1e-5)
+    assert_close(with_gradients(lambda *qkv: blocked_attention(*qkv, None, None, dropped), *qkv), expected, 1e-5)
     assert np.abs(expected[0] - reference_attention(*qkv, None)).max() > 0.1
 
 
@@ -132,7 +143,7 @@ def test_swiglu_matches_its_reference():
 
 def test_blocked_attentions_memory_grows_linearly():
     def scratch(length):
-        gradient = jax.jit(jax.grad(lambda *qkv: KERNELS["blocked"](*qkv, None).sum(), (0, 1, 2)))
+        gradient = jax.jit(jax.grad(lambda *qkv: blocked_attention(*qkv, None).sum(), (0, 1, 2)))
         return gradient.lower(*normal(*[(1, length, 2, 16)] * 3)).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch(10_240) <= 10 * scratch(1024)

@@ -7,9 +7,11 @@ import pytest
 
 import jaxlm
 from jaxlm.config.load import checked
+from jaxlm.optim.groups import multipliers
 from jaxlm.optim.loss_scale import init_scaler, update_scaler
+from jaxlm.optim.optimizer import make_optimizer
 from jaxlm.step.state import Setup
-from tests.helpers import tiny
+from tests.helpers import assert_close, tiny
 
 WSD = {"schedule.kind": "wsd", "schedule.warmup_steps": 4431, "schedule.min_lr": 0}
 LINEAR = {"schedule.kind": "linear", "schedule.warmup_steps": 273, "optimizer.lr": 0.002828, "train.steps": 2137}
@@ -92,3 +94,26 @@ def test_the_loss_scale_follows_a_sequence_worked_by_hand():
         scales.append(float(scaler.scale))
     assert scales == [8, 8, 8, 4, 2, 2, 2, 2, 4, 4, 4, 4, 8]
     assert scaler.overflows == 5
+
+
+@pytest.mark.parametrize("first_moment", ["float32", "bfloat16"])
+def test_lamb_matches_its_formula_for_each_logical_matrix(first_moment):
+    settings = dict(name="lamb", lr=0.01, beta2=0.999, eps=1e-6, weight_decay=0.01, clip_norm=None)
+    config, rng = checked(tiny(optimizer=dict(settings, first_moment=first_moment))), np.random.default_rng(0)
+    shapes = {"a.weight": (4, 5), "experts.weight": (3, 4, 5), "a.bias": (5,), "a.gain": (5,), "zero.weight": (2, 2)}
+    params = {name: rng.normal(size=shape).astype(np.float32) * ("zero" not in name) for name, shape in shapes.items()}
+    optimizer = make_optimizer(config, multipliers(config.optimizer, params, 1))
+    state, expected = optimizer.init(params), {name: [x.astype(np.float64), 0, 0] for name, x in params.items()}
+    for t in (1, 2, 3):
+        grads = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+        updates, state = optimizer.update(grads, state, params, step=t - 1)
+        params = {name: x + updates[name] for name, x in params.items()}
+        for name, (w, m, v) in expected.items():
+            m, v = 0.9 * m + 0.1 * grads[name], 0.999 * v + 0.001 * grads[name] ** 2
+            u = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-6) + 0.01 * w * (w.ndim > 1)
+            for each, step in zip(w, u, strict=True) if w.ndim == 3 else [(w, u)]:
+                size = np.linalg.norm(each)
+                each -= 0.01 * step * (size / np.linalg.norm(step) if size and name != "a.bias" else 1)
+            expected[name] = [w, np.float32(m).astype(jax.numpy.dtype(first_moment)).astype(np.float64), v]
+    assert state["direction"].mu["a.weight"].dtype == first_moment
+    assert_close(params, {name: w for name, (w, _, _) in expected.items()}, 1e-5)

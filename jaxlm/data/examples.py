@@ -1,0 +1,101 @@
+"""What the encoders' data sets share."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.objectives import Field, batch_fields
+from jaxlm.config.resolve import split_shares
+from jaxlm.config.schema import Config
+from jaxlm.data.samples import Sample
+from jaxlm.data.tokenizer import ByteTokenizer, Tokenizer, named_tokens
+
+Items = TypeVar("Items", bound=Sequence[Any])
+BYTE_MARKS = {"cls": 0xFD, "mask": 0xFE, "sep": ByteTokenizer.eod}  # UTF-8 has neither byte
+USUAL_MARKS = {"cls": ("[CLS]", "<s>"), "mask": ("[MASK]", "<mask>"), "sep": ("[SEP]", "</s>")}
+
+
+class Examples(abc.ABC):
+    """One epoch. Training draws each example afresh, and indexing gives the form that evaluation sees."""
+
+    is_slow = False  # worth reading on many threads
+    remark = ""  # for the user, about what was found or left out
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.fields = config, batch_fields(config)
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def identity(self) -> str:
+        """Changes with the content, and not with where the files are."""
+
+    @abc.abstractmethod
+    def draw(self, index: int, rng: np.random.Generator, is_training: bool) -> Sample: ...
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.draw(index, np.random.default_rng(index), is_training=False)
+
+    def padded(self, values: Mapping[str, Any]) -> Sample:
+        return padded(self.fields, values)
+
+
+def padded(fields: Mapping[str, Field], values: Mapping[str, Any]) -> Sample:
+    sample = {name: np.zeros(fields[name].shape, fields[name].dtype) for name in values}
+    for name, value in values.items():
+        sample[name][slice(len(value)) if np.ndim(value) else ...] = value
+    return sample
+
+
+class RandomExamples(Examples):
+    """For timing a run. Every row is full."""
+
+    def __init__(self, config: Config, count: int) -> None:
+        super().__init__(config)
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def identity(self) -> str:
+        return "synthetic"
+
+    def draw(self, index: int, rng: np.random.Generator, is_training: bool) -> Sample:
+        values = {name: rng.integers(field.limit or 256, size=field.shape) for name, field in self.fields.items()}
+        lengths = {name: np.int32((field.limit or 0) - 1) for name, field in self.fields.items() if "lengths" in name}
+        return self.padded(values | lengths | {"weights": np.ones(self.fields["weights"].shape)})
+
+
+def mark(tokenizer: Tokenizer, kind: str) -> int:
+    """The id of the token that opens a row (`cls`), ends each of its parts (`sep`), or hides a token (`mask`)."""
+    if isinstance(tokenizer, ByteTokenizer):
+        return BYTE_MARKS[kind]
+    for text in (named_tokens(tokenizer).get(f"{kind}_token"), *USUAL_MARKS[kind]):
+        if text in tokenizer.special:
+            return tokenizer.special[text]
+    raise ConfigError(
+        f"The tokenizer {tokenizer.name} has no {USUAL_MARKS[kind][0]} token, which an encoder needs. Set "
+        "data.tokenizer to one such as google-bert/bert-base-uncased, or to bytes."
+    )
+
+
+def framed(tokenizer: Tokenizer, *parts: np.ndarray) -> dict[str, Any]:
+    """[CLS] A [SEP], or [CLS] A [SEP] B [SEP]."""
+    pieces = [np.append(part.astype(np.int32), mark(tokenizer, "sep")) for part in parts]
+    inputs = np.append(mark(tokenizer, "cls"), np.concatenate(pieces))
+    return {"inputs": inputs, "lengths": len(inputs), "token_types": np.arange(len(inputs)) >= len(parts[0]) + 2}
+
+
+def part_of(items: Items, split: str | None, held_out: bool) -> Items:
+    """A run of them, in their order."""
+    if split is None:
+        return items
+    train, held, _ = split_shares(split)
+    start, end = round(train * len(items)), round((train + held) * len(items))
+    if held and start == end and len(items) > 1:  # a small share still gets one
+        start, end = max(end - 1, 1), max(end, 2)
+    return items[start:end] if held_out else items[:start]  # type: ignore[return-value]

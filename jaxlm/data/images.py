@@ -1,0 +1,131 @@
+"""Images in a folder for each class."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlm.config.errors import ConfigError, DataError
+from jaxlm.config.schema import Config, ImageInput
+from jaxlm.data.examples import Examples, part_of
+from jaxlm.data.files import warn_once
+from jaxlm.data.prepare import digest
+from jaxlm.data.samples import Sample, spread
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")  # whatever a file's name, no other decoder sees it
+MOST_PIXELS = 2**26
+CHECKED_FIRST = 64
+ASPECTS = (3 / 4, 4 / 3)  # of a training crop
+
+
+def pillow() -> Any:
+    try:
+        import PIL.Image
+        import PIL.ImageOps
+    except ImportError:
+        raise ConfigError('Images need the vision extra. In a checkout, run: pip install ".[vision]"') from None
+    warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)  # our limit is lower
+    return PIL
+
+
+def class_files(spec: str) -> dict[str, list[str]]:
+    """Each class's images, all sorted by name."""
+    root, found = Path(spec).expanduser(), dict[str, list[str]]()
+    for folder, inner, names in os.walk(root, followlinks=True):
+        inner[:] = [name for name in inner if not name.startswith((".", "__MACOSX"))]
+        images = [f"{folder}/{name}" for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
+        if images and (parts := Path(folder).relative_to(root).parts):
+            found.setdefault(parts[0], []).extend(images)
+    if not found:
+        raise DataError(f"{spec} holds no images in class folders. Give a folder with files such as cat/1.jpg in it.")
+    return {name: sorted(found[name]) for name in sorted(found)}
+
+
+def first_share(items: list[str], share: float) -> list[str]:
+    return items[: max(int(round(len(items) * share, 6)), 1)]
+
+
+def decoded(file: str, channels: int) -> Any:
+    """Upright, and on white where it is transparent."""
+    pil = pillow()
+    try:
+        with pil.Image.open(file, formats=FORMATS) as stored:
+            if stored.width * stored.height > MOST_PIXELS:
+                raise pil.Image.DecompressionBombError
+            image = pil.ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
+            image = pil.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = pil.Image.alpha_composite(pil.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB" if channels == 3 else "L")
+    except pil.Image.DecompressionBombError:
+        raise DataError(f"{file} has more than the limit of {MOST_PIXELS:,} pixels. Scale it down") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise DataError(f"{file} is not a whole image ({error}). Replace it") from None
+
+
+def random_box(width: int, height: int, least: float, rng: np.random.Generator) -> tuple[float, ...]:
+    for _ in range(10 if least < 1 else 0):
+        area, aspect = width * height * rng.uniform(least, 1), math.exp(rng.uniform(*np.log(ASPECTS)))
+        across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if across <= width and down <= height:
+            left, top = rng.uniform(0, width - across), rng.uniform(0, height - down)
+            return left, top, left + across, top + down
+    return 0, 0, width, height
+
+
+def label_numbers(spec: str, names: list[str], image: ImageInput, fraction: float) -> dict[str, int]:
+    """By name. Folders with other names, such as ImageNet's codes, go by their order if there is one for each class."""
+    known = {name: image.labels.index(name) for name in names if name in image.labels}
+    if len(known) == len(names) or (known and fraction < 1):
+        return known
+    if not known and len(names) == image.classes:
+        warn_once(f"The folders of {spec} are not named as the model's classes, and are taken for them in order.")
+        return {name: number for number, name in enumerate(names)}
+    stranger = next(name for name in names if name not in known)
+    raise DataError(f"{spec} has the class {stranger}, which is not among the model's. Rename or remove that folder.")
+
+
+class ClassFolders(Examples):
+    is_slow = True
+
+    def __init__(self, config: Config, spec: str, split: str | None, held_out: bool) -> None:
+        super().__init__(config)
+        settings, found = config.data.images, class_files(spec)
+        labels, self.root = (
+            label_numbers(spec, list(found), config.model.image, settings.class_fraction),
+            Path(spec).expanduser(),
+        )
+        self.files = [
+            (file, label)
+            for name, label in labels.items()
+            for file in first_share(part_of(found[name], split, held_out), 1 if held_out else settings.data_fraction)
+        ]
+        self.remark = f"{len(labels):,} classes"
+        for index in spread(len(self), CHECKED_FIRST):
+            self[index]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def identity(self) -> str:
+        """Of the names alone, so that a run goes on once a broken image is replaced."""
+        return digest([(file.removeprefix(str(self.root)), label) for file, label in self.files])
+
+    def draw(self, index: int, rng: np.random.Generator, is_training: bool) -> Sample:
+        (file, label), form, settings = self.files[index], self.config.model.image, self.config.data.images
+        try:
+            image = decoded(file, form.channels)
+        except DataError as error:
+            if not self.config.data.skip_bad_lines:
+                raise DataError(f"{error}, or set data.skip_bad_lines to pass over such files.") from None
+            warn_once(f"{error}. Until then it counts for nothing.")
+            return self.padded({"images": 0, "labels": 0, "weights": 0})
+        box = random_box(image.width, image.height, settings.min_crop if is_training else 1, rng)
+        pixels = np.asarray(image.resize((form.width, form.height), pillow().Image.Resampling.BILINEAR, box))
+        pixels = pixels[:, ::-1] if is_training and settings.flip and rng.random() < 0.5 else pixels
+        return self.padded({"images": pixels.reshape(self.fields["images"].shape), "labels": label, "weights": 1})

@@ -1,0 +1,68 @@
+"""Cuts a corpus's documents into passages that begin with a sentence. Sentences are found from the tokens alone."""
+
+import functools
+import re
+
+import numpy as np
+
+from jaxlm.config.errors import DataError
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.samples import Form
+from jaxlm.data.tokenizer import HubTokenizer, Tokenizer
+
+SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\"')]*$")
+SHORTEST_SENTENCE = 6  # tokens, so that "Mr." is seldom one
+SHORTEST_PASSAGE = 2
+
+
+@functools.lru_cache(maxsize=4)
+def ends_a_sentence(tokenizer: Tokenizer) -> np.ndarray:
+    vocab = tokenizer.vocab if isinstance(tokenizer, HubTokenizer) else {chr(i): i for i in range(128)}
+    return np.isin(np.arange(tokenizer.vocab_size), [i for text, i in vocab.items() if SENTENCE_END.search(text)])
+
+
+def document_edges(corpus: Corpus) -> np.ndarray:
+    """Where each document of the whole shards starts, and where the last ends."""
+    starts = (
+        first + np.append(shard.offsets // shard.tokens.itemsize, len(shard.tokens))[shard.boundaries[:-1]]
+        for first, shard in zip(corpus.shard_starts, corpus.shards, strict=False)
+    )
+    return np.concatenate([*starts, corpus.shard_starts[-1:]])
+
+
+class Passages:
+    """One for each `length` tokens of a document. None crosses a document's end."""
+
+    def __init__(self, corpus: Corpus, form: Form, tokenizer: Tokenizer, length: int) -> None:
+        if corpus.is_chat:
+            raise DataError(f"{corpus.name} holds conversations, and an encoder learns from plain text. Give that.")
+        self.corpus, self.form, self.tokenizer, self.length = corpus, form, tokenizer, length
+        self.edges = (document_edges(corpus) - corpus.start).clip(0, len(corpus))
+        sizes, frame = np.diff(self.edges), len(tokenizer.frame[0]) + 1
+        counts = np.where(sizes - frame < SHORTEST_PASSAGE, 0, np.maximum((sizes + length // 2) // length, 1))
+        self.firsts = np.concatenate([[0], np.cumsum(counts)])
+        self.special = np.array(list(tokenizer.special.values()))
+        self.frame = np.array([*tokenizer.frame[0], *tokenizer.frame[1], tokenizer.eod])
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def document_of(self, index: int) -> int:
+        return int(np.searchsorted(self.firsts, index, "right")) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        document = self.document_of(index)
+        offset = int(index - self.firsts[document]) * self.length
+        start = int(self.edges[document]) + offset
+        tokens = self.form.checked(self.corpus, start, min(2 * self.length, int(self.edges[document + 1]) - start))
+        tokens = tokens[~np.isin(tokens, self.frame)].astype(np.int32)
+        ends = np.flatnonzero(ends_a_sentence(self.tokenizer)[tokens[: len(tokens) // 2]])
+        return tokens[ends[0] + 1 if offset and len(ends) else 0 :][: self.length]
+
+    def cuts(self, tokens: np.ndarray) -> list[int]:
+        """Where each sentence but the first begins. A passage of one sentence is cut in the middle."""
+        cuts = [0]
+        for cut in np.flatnonzero(ends_a_sentence(self.tokenizer)[tokens]) + 1:
+            if cuts[-1] + SHORTEST_SENTENCE <= cut <= len(tokens) - SHORTEST_SENTENCE:
+                cuts.append(int(cut))
+        return cuts[1:] or [len(tokens) // 2]

@@ -1,0 +1,39 @@
+"""Runs an encoder over rows, for its outputs and not its loss."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxlm.config.load import override
+from jaxlm.config.resolve import resolve
+from jaxlm.config.schema import Config, DataConfig
+from jaxlm.data.batches import stack
+from jaxlm.data.samples import Sample
+from jaxlm.inference.engine import Engine
+from jaxlm.inference.scoring import PASS_TOKENS
+from jaxlm.objectives.registry import OBJECTIVES
+from jaxlm.parallel.mesh import BATCH_SPEC
+
+
+class Predictor:
+    """`method` is the objective's, such as `outputs`."""
+
+    def __init__(self, engine: Engine, data: DataConfig, method: str = "outputs", rows: int | None = None) -> None:
+        config = Config(model=engine.config, data=replace(data, train="synthetic", mixture=()))
+        config = resolve(
+            override(config, {"objective": engine.config.objective, "precision.compute": engine.dtype.name})
+        )
+        objective = OBJECTIVES[config.objective](config, engine.platform)
+        mapped = engine.on_each_device(getattr(objective, method), [BATCH_SPEC], BATCH_SPEC)
+        self.engine, self.function = engine, jax.jit(lambda *args: engine.for_every_host(mapped(*args)))
+        self.rows = (rows or max(PASS_TOKENS[engine.platform] // data.seq_len, 1)) * engine.replicas
+
+    def __call__(self, samples: Iterable[Sample]) -> Iterator[np.ndarray]:
+        """One result for each."""
+        samples = iter(samples)
+        while group := list(itertools.islice(samples, self.rows)):
+            results = self.function(self.engine.weights, self.engine.by_rows(stack(group, self.rows)))
+            yield from np.asarray(results)[: len(group)]

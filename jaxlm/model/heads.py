@@ -1,0 +1,49 @@
+"""What each objective puts on top of the blocks. Only a table of the vocabulary is split over devices."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float
+
+from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, RETRIEVAL, SPANS
+from jaxlm.config.schema import ModelConfig
+from jaxlm.model.layers import Linear, Norm, Table
+from jaxlm.model.params import declare
+from jaxlm.ops.activation import activate
+
+
+class MaskedHead(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        std, width, self.activation = config.init_std, config.width, config.activation
+        self.transform = Linear(std, True, width=width, outputs=width)
+        self.norm = Norm(config.norm, config.norm_eps, width=width)
+        self.weight = nnx.data(
+            None if config.tie_embeddings else declare(std=std, vocab=config.vocab_size, width=width)
+        )
+        self.bias = declare(vocab=config.vocab_size)
+        if config.next_sentence:
+            self.pooler = Linear(std, True, width=width, outputs=width)
+            self.next_sentence = Linear(std, True, width=width, outputs=2)
+
+    def features(self, hidden: Array) -> Array:
+        return self.norm(activate(self.activation, self.transform(hidden)))
+
+    def next_sentence_logits(self, first: Float[Array, "batch width"]) -> Float[Array, "batch 2"]:
+        return self.next_sentence(jnp.tanh(self.pooler(first).astype(jnp.float32)))
+
+
+class LinearHead(nnx.Module):
+    def __init__(self, config: ModelConfig, outputs: int) -> None:
+        self.out = Linear(config.init_std, True, width=config.width, outputs=outputs)
+
+    def __call__(self, hidden: Array) -> Array:
+        return self.out(hidden.astype(jnp.float32))
+
+
+def make_head(config: ModelConfig) -> nnx.Module | None:
+    if config.objective == CAUSAL:
+        return None if config.tie_embeddings else Table(config, vocab=config.vocab_size)
+    if config.objective == MASKED:
+        return MaskedHead(config)
+    outputs = {SPANS: 2, RETRIEVAL: config.retriever.projection, IMAGES: config.image.classes}[config.objective]
+    return LinearHead(config, outputs) if outputs else None
