@@ -20,6 +20,7 @@ from jaxlm.config.devices import on_devices
 from jaxlm.config.load import checked
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
+from jaxlm.plan.fit import with_micro_batch
 from jaxlm.plan.hardware import GIB, named_hardware
 from jaxlm.plan.memory import memory_bytes
 from jaxlm.plan.size import count_parameters
@@ -37,6 +38,7 @@ GPUS = {
     "quickstart": 8,
 }
 LARGE_GPUS = {"llama3_8b": 8, "llama3_8b:128k": 16, "mixtral_8x7b": 32, "llama3_70b": 64}
+LARGE_GPUS |= {"bert_large_phase2": 16, "bert_large_phase2:published": 16}
 
 
 class Figure(NamedTuple):
@@ -51,6 +53,7 @@ class Step(NamedTuple):
     peak: int
     formula: int
     parameters: int
+    micro_batch: int
 
 
 @functools.cache
@@ -58,9 +61,12 @@ def step(name: str, *overrides: tuple[str, Any]) -> Step:
     vocabulary = {"model.vocab_size": 257} if name == "quickstart" else {}
     gpus = (GPUS | LARGE_GPUS)[name]
     config = on_devices(checked(jaxlm.load_config(name, vocabulary | dict(overrides))), gpus)
+    config = with_micro_batch(config, named_hardware("h100"))
     compiled = compile_for_h100(config, gpus)
     peak = sum(compiled_memory(compiled).values())
-    return Step(compiled.as_text(), peak, memory_bytes(config, "gpu"), count_parameters(config.model))
+    return Step(
+        compiled.as_text(), peak, memory_bytes(config, "gpu"), count_parameters(config.model), config.train.micro_batch
+    )
 
 
 def yardstick() -> list[Figure]:

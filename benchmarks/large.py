@@ -139,6 +139,18 @@ def whole(name: str, length: int) -> list[Figure]:
     ]
 
 
+def bert(name: str) -> list[Figure]:
+    compiled = step(name)
+    jax.clear_caches()
+    whole_logits = rf"\[({compiled.micro_batch},384|{compiled.micro_batch * 384}),305\d\d\]"
+    return [
+        Figure(f"{name} peak GiB", compiled.peak / GIB, high=named_hardware("h100").usable_bytes / GIB),
+        Figure(f"{name} formula over peak", compiled.formula / compiled.peak),
+        Figure(f"{name} fused attention calls", compiled.hlo.count('target="__cudnn$fmha'), low=14),
+        Figure(f"{name} logits of all positions", len(re.findall(whole_logits, compiled.hlo)), high=0),
+    ]
+
+
 AXES: dict[str, Callable[[], list[Figure]]] = {
     check.__name__: check for check in (zero3, sequence, context, pipeline, experts, fp8, offload)
 }
@@ -146,4 +158,5 @@ LENGTHS = {"llama3_8b": 8192, "llama3_8b:128k": 131_072, "mixtral_8x7b": 4096, "
 
 if __name__ == "__main__":
     checks = AXES | {"dropless": dropless} | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
+    checks |= {name: functools.partial(bert, name) for name in ("bert_large_phase2", "bert_large_phase2:published")}
     report(checks, sys.argv[1:])

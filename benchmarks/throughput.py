@@ -1,6 +1,6 @@
-"""Times whole AdamW steps of jaxlm and of transformers' Llama, eager and under torch.compile.
+"""Times whole AdamW steps of jaxlm and of transformers' Llama or BERT, eager and under torch.compile.
 
-    python benchmarks/throughput.py [--json] [--peer_python=PATH]
+    python benchmarks/throughput.py [--bert] [--json] [--peer_python=PATH]
 
 Each side runs in a process of its own, with the same shape and precision: bf16 products over fp32 weights, gradient
 clipping and AdamW. After warming up they take turns, so that a noisy machine slows all of them alike. Both use a
@@ -24,22 +24,34 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = dict(vocab_size=16_384, width=384, layers=6, heads=6, kv_heads=2, mlp_width=1536)
 SHAPES = ((4, 512), (1, 2048))
+BERT, BERT_SHAPE, MASKS = dict(width=384, layers=6, heads=6), (16, 128), 20
+BERT_VOCAB = 30_522
 SIDES = ("jaxlm", "eager", "compiled")
 WARM_UP, STEPS_PER_TURN = 3, 2
 
 
-def jaxlm_step(tokens: np.ndarray) -> tuple[Callable[[], float], str]:
+def masked(tokens: np.ndarray) -> dict[str, np.ndarray]:
+    rows, length = tokens[:, 1:].shape
+    places = np.tile(np.arange(MASKS) * (length // MASKS), (rows, 1))
+    text = dict(inputs=tokens[:, :-1], token_types=tokens[:, :-1] % 2, lengths=np.full(rows, length))
+    targets = dict(masked_positions=places, targets=tokens[:, :MASKS], weights=np.ones((rows, MASKS), np.float32))
+    return text | targets | dict(is_random=np.arange(rows) % 2)
+
+
+def jaxlm_step(tokens: np.ndarray, is_bert: bool) -> tuple[Callable[[], float], str]:
     import jax
 
     import jaxlm
+    from jaxlm.config.bert import bert
     from jaxlm.parallel.process import all_devices
 
-    config = jaxlm.default_config()
-    config.model.update(MODEL)
+    config = bert("masked_lm", **BERT) if is_bert else jaxlm.default_config()
+    config.model.update(dict(vocab_size=BERT_VOCAB, embedding_dropout=0.1, residual_dropout=0.1) if is_bert else MODEL)
     config.train.global_batch, config.data.seq_len = tokens[:, 1:].shape
     devices = all_devices()[:1]  # as the loop finds them, with its settings for the process
     state, step = jaxlm.init_state(config, devices), jax.jit(jaxlm.make_train_step(config, devices), donate_argnums=0)
     batch = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": np.ones(tokens[:, 1:].shape, np.float32)}
+    batch = masked(tokens) if is_bert else batch
 
     def run() -> float:
         nonlocal state
@@ -49,11 +61,10 @@ def jaxlm_step(tokens: np.ndarray) -> tuple[Callable[[], float], str]:
     return run, f"jax {jax.__version__} on {devices[0].device_kind}"
 
 
-def torch_step(tokens: np.ndarray, compiled: bool) -> tuple[Callable[[], float], str]:
+def torch_llama(tokens: np.ndarray, device: str) -> tuple[Any, Callable[[], Any]]:
     import torch
     import transformers
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     config = transformers.LlamaConfig(
         vocab_size=MODEL["vocab_size"],
         hidden_size=MODEL["width"],
@@ -64,17 +75,46 @@ def torch_step(tokens: np.ndarray, compiled: bool) -> tuple[Callable[[], float],
         use_cache=False,
     )
     model = transformers.LlamaForCausalLM(config).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     inputs, targets = (torch.tensor(x, device=device).long() for x in (tokens[:, :-1], tokens[:, 1:]))
+    return model, lambda: torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
 
-    def loss_of(inputs: Any, targets: Any) -> Any:
+
+def torch_bert(tokens: np.ndarray, device: str) -> tuple[Any, Callable[[], Any]]:
+    import torch
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=BERT_VOCAB,
+        hidden_size=BERT["width"],
+        num_hidden_layers=BERT["layers"],
+        num_attention_heads=BERT["heads"],
+        intermediate_size=4 * BERT["width"],
+        hidden_act="gelu_pytorch_tanh",
+        attention_probs_dropout_prob=0.0,
+    )
+    model = transformers.BertForPreTraining(config).to(device)
+    batch = {name: torch.tensor(x, device=device).long() for name, x in masked(tokens).items()}
+    labels = torch.full_like(batch["inputs"], -100).scatter(1, batch["masked_positions"], batch["targets"])
+    rest = dict(token_type_ids=batch["token_types"], labels=labels, next_sentence_label=batch["is_random"])
+    return model, lambda: model(batch["inputs"], **rest).loss
+
+
+def torch_step(tokens: np.ndarray, is_bert: bool, compiled: bool) -> tuple[Callable[[], float], str]:
+    import torch
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, plain_loss = (torch_bert if is_bert else torch_llama)(tokens, device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+
+    def loss_of() -> Any:
         with torch.autocast(device, torch.bfloat16):
-            return torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
+            return plain_loss()
 
     forward = torch.compile(loss_of) if compiled else loss_of
 
     def run() -> float:
-        loss = forward(inputs, targets)
+        loss = forward()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -88,7 +128,10 @@ def serve(side: str, batch: int, length: int) -> None:
     """Warms up, then times a turn for each line of standard input."""
     tokens = np.random.default_rng(0).integers(MODEL["vocab_size"], size=(batch, length + 1), dtype=np.int32)
     with contextlib.redirect_stdout(sys.stderr):
-        run, version = jaxlm_step(tokens) if side == "jaxlm" else torch_step(tokens, side == "compiled")
+        is_bert = (batch, length) == BERT_SHAPE
+        run, version = (
+            jaxlm_step(tokens, is_bert) if side == "jaxlm" else torch_step(tokens, is_bert, side == "compiled")
+        )
         losses = [run() for _ in range(WARM_UP)]
     if not losses[-1] < losses[0]:
         sys.exit(f"{side} does not learn: {losses}")
@@ -130,6 +173,7 @@ def compare(batch: int, length: int, peer_python: str, turns: int) -> dict[str, 
 def main() -> None:
     oracle = ROOT / ".venv-oracle/bin/python"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--bert", action="store_true", help="time BERT's pre-training step")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--peer_python", default=str(oracle) if oracle.exists() else sys.executable)
     parser.add_argument("--turns", type=int, default=9)
@@ -137,7 +181,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.serve:
         return serve(args.serve[0], *map(int, args.serve[1:]))
-    results = [compare(*shape, args.peer_python, args.turns) for shape in SHAPES]
+    results = [compare(*shape, args.peer_python, args.turns) for shape in ([BERT_SHAPE] if args.bert else SHAPES)]
     if args.json:
         return print(json.dumps({"ratio": [result["ratio"] for result in results], "shapes": results}))
     for result in results:

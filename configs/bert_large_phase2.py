@@ -16,7 +16,7 @@ def get_config(variant: str = "h100") -> ConfigDict:
     config.data.masking.most = 56
     config.optimizer.update(name="lamb", lr=0.002828)
     config.schedule.warmup_share = 0.128
-    config.train.update(init_from="runs/bert_large_phase1", steps=2137, global_batch=16_384)
+    config.train.update(init_from="runs/bert_large_phase1", steps=2137, global_batch=16_384, micro_batch=64)
     if variant == "published":
         config.mesh.update(pipeline=4, stage_layers=(3, 7, 7, 7))
         config.train.update(micro_batch=2, remat="full", offload_optimizer=True)

@@ -27,6 +27,13 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
+def on_host(sharding: NamedSharding) -> NamedSharding:
+    """Devices that are only described have no memories, and a sharding over them would lose its kind."""
+    if (hosted := sharding.with_memory_kind("pinned_host")).memory_kind == "pinned_host":
+        return hosted
+    return NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind="pinned_host")
+
+
 def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, BATCH_SPEC)
 

@@ -18,7 +18,7 @@ from jaxlm.optim.groups import multipliers
 from jaxlm.optim.guards import Guard, init_guard
 from jaxlm.optim.loss_scale import Scaler, init_scaler
 from jaxlm.optim.optimizer import make_optimizer
-from jaxlm.parallel.mesh import make_mesh, replicated, target_platform
+from jaxlm.parallel.mesh import make_mesh, on_host, replicated, target_platform
 from jaxlm.step.fp8_scales import Scaling, init_scaling
 from jaxlm.step.layout import Layout
 
@@ -73,7 +73,7 @@ class Setup:
         def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             sharding = self.layout.stored.get(getattr(path[-1], "key", ""), replicated(self.mesh))
             if self.config.train.offload_optimizer and path[0].name == "opt_state" and leaf.ndim:
-                sharding = sharding.with_memory_kind("pinned_host")
+                sharding = on_host(sharding)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in self.layout.shapes.items()}
