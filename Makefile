@@ -35,6 +35,7 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.core
 	$(BIN)/python -m jaxlm.config.reference > docs/config.md
+	$(BIN)/python -m jaxlm.importers.reference > docs/recipe_keys.md
 
 $(BIN)/python:
 	$(or $(PYTHON),$(error jaxlm needs Python 3.11 or later)) -m venv $(VENV)

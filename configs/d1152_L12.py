@@ -5,5 +5,5 @@ from ml_collections import ConfigDict
 from jaxlm.config.ladder import ladder
 
 
-def get_config() -> ConfigDict:
-    return ladder(width=1152, layers=12, global_batch=16, micro_batch=2, steps=44_317)
+def get_config(variant: str = "adamw") -> ConfigDict:
+    return ladder(width=1152, layers=12, global_batch=16, micro_batch=2, steps=44_317, variant=variant)

@@ -5,5 +5,5 @@ from ml_collections import ConfigDict
 from jaxlm.config.ladder import ladder
 
 
-def get_config() -> ConfigDict:
-    return ladder(width=1408, layers=15, global_batch=16, micro_batch=2, steps=55_125)
+def get_config(variant: str = "adamw") -> ConfigDict:
+    return ladder(width=1408, layers=15, global_batch=16, micro_batch=2, steps=55_125, variant=variant)

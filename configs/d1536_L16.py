@@ -5,5 +5,5 @@ from ml_collections import ConfigDict
 from jaxlm.config.ladder import ladder
 
 
-def get_config() -> ConfigDict:
-    return ladder(width=1536, layers=16, global_batch=32, micro_batch=4, steps=38_014)
+def get_config(variant: str = "adamw") -> ConfigDict:
+    return ladder(width=1536, layers=16, global_batch=32, micro_batch=4, steps=38_014, variant=variant)

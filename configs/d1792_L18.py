@@ -5,5 +5,5 @@ from ml_collections import ConfigDict
 from jaxlm.config.ladder import ladder
 
 
-def get_config() -> ConfigDict:
-    return ladder(width=1792, layers=18, global_batch=64, micro_batch=2, steps=40_283)
+def get_config(variant: str = "adamw") -> ConfigDict:
+    return ladder(width=1792, layers=18, global_batch=64, micro_batch=2, steps=40_283, variant=variant)

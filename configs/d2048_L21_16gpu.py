@@ -5,5 +5,5 @@ from ml_collections import ConfigDict
 from jaxlm.config.ladder import ladder
 
 
-def get_config() -> ConfigDict:
-    return ladder(width=2048, layers=21, global_batch=128, micro_batch=2, steps=47_064)
+def get_config(variant: str = "adamw") -> ConfigDict:
+    return ladder(width=2048, layers=21, global_batch=128, micro_batch=2, steps=47_064, variant=variant)

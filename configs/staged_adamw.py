@@ -24,4 +24,5 @@ def get_config() -> ConfigDict:
     config.train.update(remat="full", log_every=100)
     config.guards.update(spike_factor=2.0, plateau_patience=5000, plateau_cooldown=1000)  # rollback is on by default
     config.checkpoint.update(every=5000, keep=10)
+    config.stats.optimizer = True
     return config

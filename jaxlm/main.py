@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxlm.cli import eval, export, generate, import_, index, inspect, plan, prepare, search, train, verify
 from jaxlm.cli.flags import Parser, split_overrides
-from jaxlm.config.errors import ConfigError, DataError, RunError, exit_status
+from jaxlm.config.errors import ConfigError, DataError, RunError, exit_status, printable
 
 COMMANDS = {
     module.__name__.rpartition(".")[2].rstrip("_"): module
@@ -32,7 +32,7 @@ def run_command(argv: Sequence[str] | None = None) -> int:
             raise ConfigError(f"jaxlm {args.command} takes no config. Leave out --config.{next(iter(overrides))}.")
         COMMANDS[args.command].run(args)
     except (ConfigError, DataError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         return exit_status(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 from jaxlm.checkpoint.hub_weights import some
 from jaxlm.checkpoint.saved import SavedModel, Weights, from_checkpoint, open_model
 from jaxlm.config.errors import ConfigError, DataError, either
-from jaxlm.config.model import MOE_TRAINING_KEYS, ROTARY_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.model import INIT_KEYS, MOE_TRAINING_KEYS, ROTARY_KEYS, TRAINING_KEYS, resolve_model
 from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, TEXT_ENCODERS, for_objective, resolve_image
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, DataConfig, ImageInput, ModelConfig
@@ -68,6 +68,9 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
     saved = replace(saved, model=for_objective(saved.model, config.objective))
     own, source, default = vars(config.model), vars(saved.model), vars(resolve_model(ModelConfig()))
     kept = head | {key: own[key] for key in TRAINING_KEYS if own[key] is not None}
+    kept |= {
+        key: own[key] for key in (*INIT_KEYS, "init_std") if not source["mup"].base_width
+    }  # for what starts afresh
     if saved.model.moe.experts or not config.model.moe.experts:
         training = {key: getattr(config.model.moe, key) for key in MOE_TRAINING_KEYS}
         if saved.model.moe.reserved_expert:  # which needs some capacity

@@ -21,7 +21,7 @@ from jaxlm.data.batches import TrainingBatches
 # The first pattern that matches a changed key says what kind of change it is. Any other key alters the training.
 KINDS = {
     "silent": r"train\.stop_at|resume\..*",
-    "harmless": r"(mesh|checkpoint|stop|cluster|eval|compiler|trace)\..*"
+    "harmless": r"(mesh|checkpoint|stop|cluster|eval|compiler|trace|trackers|stats)\..*"
     r"|train\.(micro_batch|remat.*|offload_.*|loss_chunk|log_every)|model\.(scan_layers|attention|documents_per_row)"
     r"|data\.questions\.(best|answer_length)"
     r"|guards\.(rollback_after|max_rollbacks|replica_check_every)|stages\.\d+\.name",
@@ -29,9 +29,10 @@ KINDS = {
     "files": r"(stages\.\d+\.)?data\.(train|eval|eval_sets.*|mixture\.\d+\.(name|path|text_field)|tokenizer|eod_token"
     r"|chat_template|text_field|skip_bad_lines|split)",
     "length": r"train\.(steps|tokens|samples|epochs)",
-    "schedule": r"optimizer\.lr|schedule\..*|stages\.\d+\.(steps|lr|schedule\..*)",
-    "alters": rf"model\.(z_loss|init_std|init_cutoff|{'|'.join(DROPOUT_KEYS)}|moe\.({'|'.join(MOE_TRAINING_KEYS)}))",
-    "model": r"objective|model\..*|optimizer\.(name|first_moment)",
+    "schedule": r"optimizer\.(adam_)?lr|schedule\..*|stages\.\d+\.(steps|lr|schedule\..*)",
+    "alters": r"model\.(z_loss|fp32_residual|\w*init\w*)"
+    rf"|model\.({'|'.join(DROPOUT_KEYS)}|moe\.({'|'.join(MOE_TRAINING_KEYS)}))",
+    "model": r"objective|model\..*|optimizer\.(name|first_moment|amsgrad)",
 }
 REORDERS = re.compile(r"(stages\.\d+\.)?data\.|train\.(global_batch|ramp|seed|loss_average)|stages\.\d+\.steps")
 
@@ -64,6 +65,8 @@ class Changes:
             return "harmless"
         if key == "model.max_positions" and config.model.positions != "learned":
             return "harmless"
+        if key == "optimizer.momentum" and not (self.before.optimizer.momentum and config.optimizer.momentum):
+            return "model"  # one of the two has no state
         kind = next((kind for kind, pattern in KINDS.items() if re.fullmatch(pattern, key)), "alters")
         # These shuffle, or size the batches, by the length of the whole run.
         return "alters" if kind == "length" and (config.data.order != "jaxlm" or config.train.ramp.double_at) else kind
@@ -116,10 +119,22 @@ class Changes:
         schedule, train = old.schedule, config.train
         if config.stages:
             train = replace(train, steps=None, tokens=None, samples=None)  # type: ignore[arg-type]
-        elif train.steps != old.train.steps and schedule.kind != "constant" and not schedule.decay_until:
+        elif (
+            train.steps != old.train.steps
+            and schedule.kind not in ("constant", "inverse_sqrt")
+            and not schedule.decay_until
+        ):
             samples = old.train.samples or batch_sizes(old.train).samples_before(old.train.steps)
             schedule = replace(schedule, decay_until=samples if schedule.unit == "samples" else old.train.steps)
-        optimizer, stages = replace(config.optimizer, lr=old.optimizer.lr), begun + config.stages[len(begun) :]
+        if schedule.hold_share and train.steps != old.train.steps and not config.stages:
+            raise ConfigError(
+                "schedule.hold_share is a share of the run, whose length has changed. Restore it, or add "
+                "--config.resume.schedule=new."
+            )
+        optimizer, stages = (
+            replace(config.optimizer, lr=old.optimizer.lr, adam_lr=old.optimizer.adam_lr),
+            begun + config.stages[len(begun) :],
+        )
         return resolve(replace(config, optimizer=optimizer, schedule=schedule, stages=stages, train=train))
 
     def continued_history(self, batches: TrainingBatches) -> History:

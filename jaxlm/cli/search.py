@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 from jaxlm.cli.flags import messages_beside_output, number
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, printable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,6 @@ def run(args: argparse.Namespace) -> None:
     if not all(query.strip() and is_valid(query) for query in args.query):
         raise ConfigError("A --query is empty, or is not valid UTF-8. Give some text.")
 
-    from jaxlm.data.inspect import printable
     from jaxlm.inference.index import Index
 
     with messages_beside_output():

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
 
 
@@ -48,3 +49,8 @@ def divisors(n: int) -> list[int]:
 def nearest_multiples(value: int, factor: int) -> str:
     below = value // factor * factor
     return either(n for n in (below, below + factor) if n)
+
+
+def printable(text: str) -> str:
+    """Text from a user's file must not move the cursor or set a terminal's colours."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: repr(match[0])[1:-1], text)

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
-from jaxlm.config.model import is_sparse, window_of
+from jaxlm.config.model import has_attention, is_sparse, window_of
 from jaxlm.config.objectives import IMAGES, RETRIEVAL
 from jaxlm.config.schema import Config, Fp8Scaling, MeshConfig, ModelConfig
 
@@ -166,11 +166,13 @@ def check_stages(config: Config) -> None:
             f"model.layers ({model.layers}) is not a multiple of mesh.pipeline x mesh.virtual_stages ({count}). "
             f"Make that product {either(divisors(model.layers))}{uneven}."
         )
+    kinds = [(is_sparse(model, i), window_of(model, i), has_attention(model, i)) for i in range(model.layers)]
     for _, units in slots(config):
-        if len({tuple((is_sparse(model, i), window_of(model, i)) for i in unit.layers) for unit in units if unit}) > 1:
+        if len({tuple(kinds[i] for i in unit.layers) for unit in units if unit}) > 1:
             step = math.lcm(model.moe.every, config.train.remat_layers if config.train.remat_method == "uniform" else 1)
             raise ConfigError(
                 f"Under mesh.pipeline the stages run side by side, and those that hold layers "
                 f"{' and '.join(str(unit.layers[0]) for unit in units if unit)} are not alike there. Give each stage a "
-                f"multiple of {step} layers (model.moe.every, train.remat_layers), and no model.full_attention_layers."
+                f"multiple of {step} layers (model.moe.every, train.remat_layers), and no model.full_attention_layers "
+                "or model.attention_pattern."
             )

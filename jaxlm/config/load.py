@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -103,6 +104,9 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     values = dataclasses.asdict(config)
     if any(overrides.get(f"train.{name}") not in (None, "None") for name in LENGTH_KEYS):
         values["train"].update(dict.fromkeys(LENGTH_KEYS))  # a new length replaces the file's, whatever its unit
+    for key, rival in itertools.permutations(("warmup_steps", "warmup_share")):  # so does a new warm-up
+        if overrides.get(f"schedule.{key}") not in (None, "None"):
+            values["schedule"][rival] = getattr(Config.schedule, rival)
     for key, value in overrides.items():
         path = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
         values = assign(Config, values, path, value, ".".join(path))

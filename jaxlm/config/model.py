@@ -1,14 +1,17 @@
 """Fills in a model's derived sizes, and checks its settings against one another."""
 
+import re
 from dataclasses import replace
 
 from jaxlm.config.errors import ConfigError, divisors, either, nearest_multiples
-from jaxlm.config.schema import ModelConfig, MoeConfig
+from jaxlm.config.schema import ModelConfig, MoeConfig, Mup
 
 ROTARY_KEYS = ("rope_theta", "rope_scaling", "rotary_fraction")
 DROPOUT_KEYS = ("embedding_dropout", "residual_dropout", "attention_dropout")
+INIT_KEYS = ("init", "output_init", "embedding_init", "init_cutoff")
+BIASED_POSITIONS = ("alibi", "relative_one_q", "relative_one_q_no_proj")  # each adds a term to attention's scores
 # These choose how a model is trained or computed. The same weights are the same model under any of them.
-TRAINING_KEYS = ("scan_layers", "attention", "documents_per_row", "z_loss", "init_cutoff", *DROPOUT_KEYS)
+TRAINING_KEYS = ("scan_layers", "attention", "documents_per_row", "fp32_residual", "z_loss", *INIT_KEYS, *DROPOUT_KEYS)
 MOE_TRAINING_KEYS = ("capacity_factor", "overflow", "aux_weight")
 
 
@@ -35,8 +38,8 @@ def resolve_model(model: ModelConfig, seq_len: int = 1, may_gain_experts: bool =
             f"Set model.kv_heads to {either(divisors(model.heads))}."
         )
     check_rotation(model)
-    if model.post_norm and model.parallel_residual:
-        raise ConfigError("model.post_norm and model.parallel_residual are two forms of the block. Set only one.")
+    check_block(model)
+    check_init(model)
     if model.moe.experts or not may_gain_experts:  # from train.init_from
         model = replace(model, moe=resolve_moe(model.moe, model.layers))
     if model.full_attention_layers and not (model.sliding_window and model.full_attention_layers < model.layers):
@@ -47,6 +50,50 @@ def resolve_model(model: ModelConfig, seq_len: int = 1, may_gain_experts: bool =
     if model.full_attention_layers and model.scan_layers:
         raise ConfigError("model.scan_layers needs layers that are alike. With model.full_attention_layers, unset it.")
     return model
+
+
+def check_block(model: ModelConfig) -> None:
+    forms = [key for key in ("post_norm", "parallel_residual", "residual_after_norm") if getattr(model, key)]
+    if len(forms) > 1:
+        raise ConfigError(f"model.{forms[0]} and model.{forms[1]} are two forms of the block. Set only one.")
+    if set(letters := model.attention_norms or "") - set("QKP"):
+        raise ConfigError(f"model.attention_norms ({letters}) may hold only the letters Q, K and P.")
+    if model.qk_norm and set(letters) & set("QK"):
+        raise ConfigError("model.qk_norm and model.attention_norms both normalise queries and keys. Keep one.")
+    if not re.fullmatch(r"all|none|F[1-9]\d{0,5}M[1-9]\d{0,5}", model.attention_pattern):
+        raise ConfigError(f"model.attention_pattern ({model.attention_pattern}) must be all, none, or like F4M2.")
+    if model.scan_layers and model.attention_pattern not in ("all", "none"):
+        raise ConfigError("model.scan_layers needs layers that are alike. With model.attention_pattern, unset it.")
+
+
+def check_init(model: ModelConfig) -> None:
+    kinds = {model.init, model.output_init or model.init, model.embedding_init or model.init}
+    if model.mup.base_width is None and model.mup != Mup():
+        raise ConfigError("model.mup does nothing without model.mup.base_width. Set that too, or none of it.")
+    if model.mup.base_width and (other := next((kind for kind in kinds if not uses_init_std(kind)), None)):
+        raise ConfigError(f"model.mup scales the init with the width, as {other} does already. Set it to normal.")
+    if model.init_std != ModelConfig.init_std and not any(map(uses_init_std, kinds)):
+        raise ConfigError(f"model.init_std is set, and the init {model.init} does not read it. Leave it out.")
+
+
+def uses_init_std(kind: str) -> bool:
+    return kind in ("normal", "scaled_normal", "single_residual_scaled_normal")
+
+
+def has_attention(model: ModelConfig, layer: int) -> bool:
+    if model.attention_pattern in ("all", "none"):
+        return model.attention_pattern == "all"
+    share, every = map(int, model.attention_pattern[1:].split("M"))
+    return layer < model.layers / share or (layer + 1) % every == 0
+
+
+def mup_ratio(model: ModelConfig, name: str) -> float:
+    """A hidden matrix's fan-in over the base model's. It is 1 for any other parameter, and without muP."""
+    if not (model.mup.base_width and name.startswith("layers.") and name.endswith(".weight")):
+        return 1.0
+    if name.endswith("down.weight") and model.mup.base_mlp_width:
+        return model.mlp_width / model.mup.base_mlp_width
+    return model.width / model.mup.base_width
 
 
 def resolve_moe(moe: MoeConfig, layers: int) -> MoeConfig:

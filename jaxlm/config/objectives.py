@@ -17,7 +17,7 @@ MODELS = {name: type("ModelConfig", (ModelConfig,), {"objective": name}) for nam
 READ_BY: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("model.moe", "model.sliding_window", "model.z_loss", "model.documents_per_row"), (CAUSAL,)),
     **dict.fromkeys(("data.isolate_documents", "data.reset_positions", "data.mask_eod_loss", "data.order"), (CAUSAL,)),
-    **dict.fromkeys(("data.chat_template", "train.loss_chunk", "eval.tasks"), (CAUSAL,)),
+    **dict.fromkeys(("data.chat_template", "train.loss_chunk", "eval.tasks", "model.mup"), (CAUSAL,)),
     **dict.fromkeys(("model.tie_embeddings", "train.loss_average"), (CAUSAL, MASKED)),
     **dict.fromkeys(("model.vocab_size", "data.tokenizer", "data.eod_token"), (CAUSAL, *TEXT_ENCODERS)),
     "data.text_field": (CAUSAL, MASKED, RETRIEVAL),

@@ -59,6 +59,7 @@ def parse_section(section: Any, values: Any, prefix: str = "") -> Any:
     """An instance of the dataclass `section`, from a mapping whose leaves may be values or text."""
     if hasattr(values, "to_dict"):
         values = values.to_dict()
+    values = vars(values) if isinstance(values, section) else values
     fields = {field.name: field for field in dataclasses.fields(section)}
     if not isinstance(values, Mapping):
         raise ConfigError(

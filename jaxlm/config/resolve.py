@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass, replace
 
 from jaxlm.config.batch_sizes import batch_sizes, check_ramp
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, either
 from jaxlm.config.layouts import check_layout
 from jaxlm.config.model import resolve_model
 from jaxlm.config.objectives import resolve_objective
+from jaxlm.config.optimizer import resolve_optimizer
 from jaxlm.config.safeguards import check_safeguards
 from jaxlm.config.schema import Config, EvalConfig, ScheduleConfig, Source, Stage, TrainConfig
 from jaxlm.config.sources import check_sources, mixture_of
@@ -63,7 +64,8 @@ def resolve(config: Config) -> Config:
         check_layout(config)
     check_tasks(config.eval)
     check_safeguards(config)
-    check_optimizer(config)
+    check_schedule(config)
+    config = with_warmup(replace(config, optimizer=resolve_optimizer(config)))
     compiler_overrides(config.compiler.options)
     if config.data.split is not None:
         split_shares(config.data.split)
@@ -112,15 +114,7 @@ def with_length(config: Config) -> TrainConfig:
     return replace(train, steps=steps)
 
 
-def check_optimizer(config: Config) -> None:
-    for i, group in enumerate(config.optimizer.groups):
-        try:
-            re.compile(group.pattern)
-        except re.error as error:
-            raise ConfigError(
-                f"optimizer.groups.{i}.pattern ({group.pattern!r}) is not a regular expression: {error}. "
-                "For any text write .* in place of *."
-            ) from None
+def check_schedule(config: Config) -> None:
     for i, phase in enumerate(phases(config)):
         schedule = phase.schedule
         stage = config.stages[i] if config.stages else None
@@ -139,8 +133,6 @@ def check_optimizer(config: Config) -> None:
         raise ConfigError(
             "schedule.warmup_share and schedule.warmup_steps are both set. Set the first to None, or the second to 0."
         )
-    if config.optimizer.name == "sgd" and config.optimizer.first_moment != "float32":
-        raise ConfigError("optimizer.first_moment is set, and sgd keeps no moment. Leave it out.")
     if config.schedule.decay_until and all(phase.schedule.kind == "constant" for phase in phases(config)):
         raise ConfigError("schedule.decay_until is set, and a constant schedule has no decay. Set it to None.")
     if config.schedule.decay_steps and all(phase.schedule.kind != "wsd" for phase in phases(config)):
@@ -148,6 +140,24 @@ def check_optimizer(config: Config) -> None:
             f"schedule.decay_steps belongs to wsd, and schedule.kind is {config.schedule.kind}. "
             "To end another kind's decay early, set schedule.decay_until."
         )
+    kinds = {phase.schedule.kind for phase in phases(config)}
+    for key in ("hold_share", "exponent", "min_weight_decay"):
+        if kinds <= {"constant", "inverse_sqrt"} and getattr(config.schedule, key) != getattr(ScheduleConfig, key):
+            raise ConfigError(f"schedule.{key} shapes a decay to a floor, which {either(kinds)} lacks. Leave it out.")
+    if config.schedule.weight_decay_exponent != 1 and config.schedule.min_weight_decay is None:
+        raise ConfigError("schedule.weight_decay_exponent does nothing without schedule.min_weight_decay. Set both.")
+
+
+def with_warmup(config: Config) -> Config:
+    """A share becomes steps once the run's length is known."""
+    schedule, end = config.schedule, config.schedule.decay_until or config.train.steps
+    if schedule.warmup_share is None or config.stages or schedule.unit == "samples" or not end:
+        return config
+    return replace(config, schedule=replace(schedule, warmup_share=None, warmup_steps=warmup_of(schedule, end)))
+
+
+def warmup_of(schedule: ScheduleConfig, end: int) -> int:
+    return schedule.warmup_steps or int(round((schedule.warmup_share or 0) * end, 6))
 
 
 def split_shares(split: str) -> list[float]:

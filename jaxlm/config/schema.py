@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 REQUIRED = dataclasses.MISSING
-ScheduleKind = Literal["cosine", "linear", "constant", "wsd"]
+ScheduleKind = Literal["cosine", "linear", "constant", "wsd", "inverse_sqrt", "linear_floored"]
+Positions = Literal["rope", "learned", "absolute", "alibi", "relative_one_q", "relative_one_q_no_proj", "none"]
+Init = Literal[
+    "normal", "scaled_normal", "single_residual_scaled_normal", "small_init", "wang_init", "xavier_uniform",
+    "xavier_normal", "orthogonal", "scaled_orthogonal", "fan_in", "inverse_width",
+]  # fmt: skip
 
 
 def setting(
@@ -65,6 +70,13 @@ class Retriever:
 
 
 @dataclass(frozen=True)
+class Mup:
+    base_width: int | None = setting(None, "The width at which the rates were tuned. None: no muP.", low=1)
+    base_mlp_width: int | None = setting(None, "None: as many times `base_width` as in this model.", low=1)
+    base_head_dim: int | None = setting(None, "None: `model.head_dim`.", low=1)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     objective: ClassVar[str] = "causal_lm"  # no setting: `resolve` picks the subclass for the config's objective
 
@@ -76,18 +88,31 @@ class ModelConfig:
     head_dim: int = setting(None, "Size of a head. None: `width` / `heads`.", low=2)
     mlp_width: int = setting(None, "Size of the MLP, or of each of its two branches. None: 4 x `width`.", low=1)
     gated_mlp: bool = setting(True, "The activation gates a second branch. With `silu` that is SwiGLU.")
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = setting(
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"] = setting(
         "silu", "The MLP's activation. `gelu` is exact, and `gelu_tanh` is GPT-2's approximation."
     )
-    norm: Literal["rms", "layer"] = setting("rms", "RMSNorm, or LayerNorm with a bias.")
+    norm: Literal["rms", "layer", "nonparametric"] = setting(
+        "rms", "RMSNorm, LayerNorm, or LayerNorm with no gain or bias."
+    )
     post_norm: bool = setting(False, "As in BERT: norms follow the embedding and each residual sum, and no others.")
     parallel_residual: bool = setting(False, "The attention and the MLP both read the block's input.")
     qk_norm: bool = setting(False, "RMSNorm on each head's query and key, before the rotation.")
+    attention_norms: str | None = setting(
+        None, "Norms of the kind `norm`, as letters: Q and K for each head, P before the output projection."
+    )
+    branch_norm: bool = setting(False, "A norm on each branch's output, before the residual sum.")
+    residual_after_norm: bool = setting(False, "Each branch is added to its normalised input.")
+    fp32_residual: bool = setting(False, "Keep the residual stream in fp32.")
+    attention_pattern: str = setting(
+        "all", "`all`, `none`, or FXMY such as `F4M2`: attention in the first 1/X of the layers, then in every Yth."
+    )
     qkv_bias: bool = setting(False, "Biases on the query, key and value projections.")
     attention_out_bias: bool = setting(False, "A bias on the attention's output projection.")
     mlp_bias: bool = setting(False, "Biases on the MLP's projections.")
     tie_embeddings: bool = setting(False, "Use the embedding as the output head.")
-    positions: Literal["rope", "learned"] = setting("rope", "Rotate queries and keys, or add a learnt vector.")
+    positions: Positions = setting(
+        "rope", "How tokens know their places. `absolute` adds sinusoids. See [recipes](recipes.md)."
+    )
     max_positions: int = setting(
         None, "The model's context, and the rows of a learned table. It is raised to `data.seq_len`.", low=1
     )
@@ -109,8 +134,14 @@ class ModelConfig:
         None, "Likewise, on attention's probabilities. It rules cuDNN out.", low=0, below=1
     )
     norm_eps: float = setting(1e-5, "Added to the mean square in each norm.", above=0)
-    init_std: float = setting(0.02, "Standard deviation of the normal initialisation of every matrix.", above=0)
-    init_cutoff: float | None = setting(None, "That normal is cut at this many deviations. None: not cut.", above=0)
+    init: Init = setting("normal", "How matrices are drawn. [Recipes](recipes.md) has the formulas.")
+    output_init: Init | None = setting(None, "For the last matrix of each branch. None: `init`.")
+    embedding_init: Init | None = setting(None, "For the embeddings. None: `init`.")
+    init_std: float = setting(
+        0.02, "Standard deviation of the `normal` initialisation, and of its scaled forms.", above=0
+    )
+    init_cutoff: float | None = setting(None, "Each normal is cut at this many deviations. None: not cut.", above=0)
+    mup: Mup = Mup()
     z_loss: float = setting(0.0, "Weight of the squared log of the softmax's sum. Logged apart from `loss`.", low=0)
     scan_layers: bool = setting(False, "Compile one block and loop over it: a shorter compile, a slower step.")
     attention: Literal["auto", "cudnn", "blocked", "reference"] = setting(
@@ -140,6 +171,7 @@ class EvalSet:
 class Masking:
     rate: float = setting(0.15, "The share of raw text's tokens to predict.", above=0, below=1)
     most: int | None = setting(None, "The most in a sequence. None: `rate` of `data.seq_len`, rounded up.", low=1)
+    short_rate: float = setting(0.0, "The share of training rows that are cut to a random length.", low=0, below=1)
 
 
 @dataclass(frozen=True)
@@ -154,6 +186,7 @@ class Questions:
 class Cloze:
     query_length: int = setting(64, "Tokens in a query. `data.seq_len` is that of a title with its block.", low=3)
     query_in_block: float = setting(0.1, "The chance that a training query stays in its block.", low=0, below=1)
+    single_sentences: bool = setting(True, "Use documents of one sentence too, with a half of it as the query.")
     titles: str | None = setting(None, "For a `data.train` that is a `.bin/.idx`: a pair with each document's title.")
 
 
@@ -201,15 +234,20 @@ class Group:
     pattern: str = setting(REQUIRED, "A regular expression, searched for in names like `layers.0.mlp.up.weight`.")
     lr_multiplier: float = setting(1.0, "Multiplies the rate; 0 freezes the group.", low=0)
     decay_multiplier: float = setting(1.0, "Multiplies the weight decay.", low=0)
+    min_lr: float | None = setting(None, "Its own floor. None: the schedule's, multiplied like the rate.", low=0)
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["adamw", "sgd", "lamb"] = setting("adamw", "The update rule.")
+    name: Literal["adamw", "sgd", "lamb", "adamh", "muon"] = setting("adamw", "The update rule.")
     lr: float = setting(3e-4, "The peak learning rate.", low=0)
+    adam_lr: float | None = setting(None, "That of what `adamh` and `muon` leave to plain Adam. None: `lr`.", low=0)
+    momentum: float = setting(None, "Of `sgd` and `muon`. None: 0 and 0.95.", low=0, below=1)
     beta1: float = setting(0.9, "Decay of Adam's first moment.", low=0, below=1)
     beta2: float = setting(0.95, "Decay of Adam's second moment.", low=0, below=1)
     eps: float = setting(1e-8, "Added to the root of Adam's second moment.", above=0)
+    amsgrad: bool = setting(False, "Divide by the largest second moment so far.")
+    bias_correction: bool = setting(True, "Correct Adam's moments for their start at 0.")
     first_moment: Literal["float32", "bfloat16"] = setting("float32", "The type in which the first moment is kept.")
     weight_decay: float = setting(0.1, "Decoupled weight decay, multiplied by the rate.", low=0)
     decay_vectors: bool = setting(False, "Decay gains and biases too.")
@@ -222,14 +260,24 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    kind: ScheduleKind = setting("cosine", "The shape after the warm-up. `wsd` holds the peak, then falls linearly.")
-    warmup_steps: int = setting(0, "Steps of linear warm-up from 0. May exceed the run.", low=0)
+    kind: ScheduleKind = setting(
+        "cosine", "After the warm-up. `wsd` holds the peak, then falls linearly. `linear_floored` aims at 0."
+    )
+    warmup_steps: int = setting(0, "Steps of warm-up. May exceed the run.", low=0)
     warmup_share: float | None = setting(
         None, "In place of that: a share of the steps up to `decay_until`, rounded down.", low=0, below=1
     )
+    warmup_shape: Literal["linear", "log"] = setting("linear", "`log` is DeepSpeed's: log(step + 1) / log(steps).")
+    warmup_from: float = setting(0.0, "The rate of the first step.", low=0)
+    hold_share: float = setting(0.0, "The decay begins no sooner than after this share of the run.", low=0, below=1)
     decay_until: int | None = setting(None, "The step at which the rate reaches `min_lr`. None: the last.", low=1)
     decay_steps: int | None = setting(None, "Length of the fall under `wsd`. None: a fifth of `decay_until`.", low=1)
     min_lr: float = setting(0.0, "The floor of the decay.", low=0)
+    exponent: float = setting(1.0, "The decay's factor, which falls from 1 to 0, is raised to this power.", above=0)
+    min_weight_decay: float | None = setting(
+        None, "The weight decay follows that factor down to this. None: it is constant.", low=0
+    )
+    weight_decay_exponent: float = setting(1.0, "The factor's power for the weight decay.", above=0)
     unit: Literal["steps", "samples"] = setting(
         "steps", "What the schedule counts, and so the unit of `warmup_steps`, `decay_until` and `decay_steps`."
     )
@@ -452,6 +500,42 @@ class TraceConfig:
 
 
 @dataclass(frozen=True)
+class Wandb:
+    project: str | None = setting(None, "Log to this Weights & Biases project. It needs the `wandb` extra.")
+    entity: str | None = setting(None, "The team. None: your default.")
+    name: str | None = setting(None, "The run's name there. None: the folder's.")
+    group: str | None = setting(None, "Its group there.")
+
+
+@dataclass(frozen=True)
+class Prometheus:
+    port: int | None = setting(None, "Serve the latest metrics on this port. None: do not.", low=1, below=2**16)
+    host: str = setting("127.0.0.1", "The address to listen on. `0.0.0.0` lets other machines read.")
+
+
+@dataclass(frozen=True)
+class TrackerConfig:
+    tensorboard: bool = setting(True, "Write events in the run's `tensorboard/`.")
+    wandb: Wandb = Wandb()
+    prometheus: Prometheus = Prometheus()
+
+
+@dataclass(frozen=True)
+class StatsConfig:
+    every: int | None = setting(None, "Steps between statistics. None: `train.log_every`.", low=1)
+    weights: bool = setting(False, "The norms of the weights.")
+    gradients: bool = setting(False, "The norms of the gradients, before clipping.")
+    updates: bool = setting(False, "The norms of what the step changed.")
+    optimizer: bool = setting(False, "The norms of the optimizer's moments.")
+    zeros: bool = setting(False, "The number of gradients that are exactly 0.")
+    by_tensor: bool = setting(False, "Give those for each tensor, and not for each group.")
+    routing: bool = setting(False, "Each expert's load, in each sparse layer.")
+    fp8: bool = setting(False, "Each product's FP8 scales.")
+    memory: bool = setting(False, "The device's memory: in use, and its peak.")
+    dump: str | None = setting(None, "Save the weights and gradients whose names match this in the run's `tensors/`.")
+
+
+@dataclass(frozen=True)
 class Config:
     objective: Literal["causal_lm", "masked_lm", "span_qa", "retrieval", "image_classification"] = setting(
         "causal_lm", "The task."
@@ -472,3 +556,5 @@ class Config:
     eval: EvalConfig = EvalConfig()
     compiler: CompilerConfig = CompilerConfig()
     trace: TraceConfig = TraceConfig()
+    trackers: TrackerConfig = TrackerConfig()
+    stats: StatsConfig = StatsConfig()

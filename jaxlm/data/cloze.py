@@ -63,6 +63,8 @@ class ClozeBlocks(Examples):
         query = sentences[chosen := rng.integers(len(sentences))]
         if not (is_training and rng.random() < data.cloze.query_in_block):
             del sentences[chosen]
-        title = self.title(self.passages.document_of(index))
+        title = self.title(document := self.passages.document_of(index))
+        is_whole = self.passages.firsts[document + 1] - self.passages.firsts[document] == 1
+        counts = data.cloze.single_sentences or not is_whole or bool(self.passages.sentence_starts(tokens))
         passage = passage_row(self.tokenizer, title, np.concatenate(sentences), data.seq_len)
-        return self.padded(passage | query_row(self.tokenizer, query, data.cloze.query_length) | {"weights": 1})
+        return self.padded(passage | query_row(self.tokenizer, query, data.cloze.query_length) | {"weights": counts})

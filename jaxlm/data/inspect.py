@@ -1,18 +1,15 @@
 """One step's batch as text, with the source and the loss mask of each row."""
 
 import itertools
-import re
 from typing import Any
 
 import numpy as np
 
+from jaxlm.config.errors import printable
 from jaxlm.config.objectives import CAUSAL
 from jaxlm.data.batches import HostBatch, TrainingBatches
 from jaxlm.data.images import ClassFolders
 from jaxlm.data.tokenizer import Tokenizer
-
-# Text from a corpus must not move the cursor or set a terminal's colours.
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def spans(batch: HostBatch, row: int, tokenizer: Tokenizer | None) -> list[dict[str, Any]]:
@@ -85,7 +82,3 @@ def as_text(row: dict[str, Any]) -> str:
     )
     body = "".join(span["text"] if span["learnt"] else f"⟦{span['text']}⟧" for span in row["spans"])
     return printable(f"{title}\n{body}")
-
-
-def printable(text: str) -> str:
-    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -40,6 +40,8 @@ class MaskedText(Examples):
 
     def draw(self, index: int, rng: np.random.Generator, is_training: bool) -> Sample:
         tokens = self.passages[index]
+        if is_training and rng.random() < self.config.data.masking.short_rate:
+            tokens = tokens[: rng.integers(2, self.passages.length + 1)]
         first, second = np.split(tokens, [rng.choice(self.passages.cuts(tokens))])
         other = self.elsewhere(index, rng) if self.config.model.next_sentence and rng.random() < 0.5 else None
         row = framed(self.tokenizer, first, second if other is None else other[: len(second)])

@@ -41,7 +41,6 @@ class Passages:
         sizes, frame = np.diff(self.edges), len(tokenizer.frame[0]) + 1
         counts = np.where(sizes - frame < SHORTEST_PASSAGE, 0, np.maximum((sizes + length // 2) // length, 1))
         self.firsts = np.concatenate([[0], np.cumsum(counts)])
-        self.special = np.array(list(tokenizer.special.values()))
         self.frame = np.array([*tokenizer.frame[0], *tokenizer.frame[1], tokenizer.eod])
 
     def __len__(self) -> int:
@@ -60,9 +59,13 @@ class Passages:
         return tokens[ends[0] + 1 if offset and len(ends) else 0 :][: self.length]
 
     def cuts(self, tokens: np.ndarray) -> list[int]:
-        """Where each sentence but the first begins. A passage of one sentence is cut in the middle."""
+        """A passage of one sentence is cut in the middle."""
+        return self.sentence_starts(tokens) or [len(tokens) // 2]
+
+    def sentence_starts(self, tokens: np.ndarray) -> list[int]:
+        """But for the first."""
         cuts = [0]
         for cut in np.flatnonzero(ends_a_sentence(self.tokenizer)[tokens]) + 1:
             if cuts[-1] + SHORTEST_SENTENCE <= cut <= len(tokens) - SHORTEST_SENTENCE:
                 cuts.append(int(cut))
-        return cuts[1:] or [len(tokens) // 2]
+        return cuts[1:]

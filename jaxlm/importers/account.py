@@ -9,19 +9,46 @@ Status = Literal["mapped", "no_effect", "unsupported"]
 
 
 @dataclass
+class Note:
+    key: str
+    status: Status
+    note: str
+    place: str = ""
+    blocks: bool = False  # it is unsupported, and would change the training
+    under: str = ""  # a key of ours, without whose feature it does not matter
+    targets: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Account:
-    values: dict[str, Any] = field(default_factory=dict)  # by our dotted keys
-    keys: list[dict[str, str]] = field(default_factory=list)
-    assumed: list[dict[str, Any]] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # by our dotted keys. A function waits for the config.
+    keys: list[Note] = field(default_factory=list)
+    assumed: dict[str, str] = field(default_factory=dict)  # those of the values that no source states, and why
+    left_open: dict[str, str] = field(default_factory=dict)  # our keys for which a source has null or auto
     warnings: list[str] = field(default_factory=list)
+    states_model: bool = False  # the whole architecture, if not its sizes
 
     def note(self, key: str, status: Status, note: str) -> None:
-        self.keys.append({"key": key, "status": status, "note": note})
+        self.keys.append(Note(key, status, note, targets=note.split(" and ") if status == "mapped" else []))
 
     def assume(self, key: str, value: Any, note: str) -> None:
-        self.values[key] = value
-        self.assumed.append({"key": key, "value": value, "note": note})
+        self.values[key], self.assumed[key] = value, note
+
+    def places(self, key: str) -> str:
+        return " and ".join(f"{note.key} at {note.place}" for note in self.keys if key in note.targets)
+
+    def drop(self, key: str, reason: str) -> None:
+        """A key of the source that fed nothing else then has no effect."""
+        self.values.pop(key, None)
+        self.assumed.pop(key, None)
+        for note in self.keys:
+            if key in note.targets:
+                note.targets.remove(key)
+                if not note.targets and note.status == "mapped":
+                    note.status, note.note = "no_effect", reason
 
 
-def unsupported(source: object, key: str, value: Any, reason: str) -> ConfigError:
-    return ConfigError(f"{source} sets {key} to {str(value)[:200]}, which jaxlm does not implement. {reason}")
+class Unsupported(ConfigError):
+    def __init__(self, source: object, key: str, value: Any, reason: str) -> None:
+        super().__init__(f"{source} sets {key} to {str(value)[:200]}, which jaxlm does not implement. {reason}")
+        self.key, self.reason = key, reason

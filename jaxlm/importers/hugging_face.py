@@ -11,7 +11,7 @@ from jaxlm.config.load import override
 from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS, TRAINING_KEYS, resolve_model
 from jaxlm.config.objectives import CAUSAL, IMAGES, SPANS, for_objective, image_tokens, resolve_image
 from jaxlm.config.schema import Config, ModelConfig, RopeScaling
-from jaxlm.importers.account import Account, unsupported
+from jaxlm.importers.account import Account, Unsupported
 from jaxlm.importers.families import ACTIVATIONS, FAMILIES, LLAMA3_KEYS, Family
 
 READ_AS = {"model_type": "The options that the family fixes", "rope_parameters": "model.rope_theta and its scaling"}
@@ -57,7 +57,7 @@ def unfold_rotation(settings: dict[str, Any], source: object) -> None:
     if kind == "llama3" and set(rope) == set(LLAMA3_KEYS):
         settings["rope_scaling"] = {ours: rope[theirs] for theirs, ours in LLAMA3_KEYS.items()}
     elif kind != "default" or rope:
-        raise unsupported(source, key, nested, f"It has plain rotation, and llama3 with {', '.join(LLAMA3_KEYS)}.")
+        raise Unsupported(source, key, nested, f"It has plain rotation, and llama3 with {', '.join(LLAMA3_KEYS)}.")
 
 
 def unfold_window(settings: dict[str, Any], source: object) -> None:
@@ -68,7 +68,7 @@ def unfold_window(settings: dict[str, Any], source: object) -> None:
         listed = kinds if isinstance(kinds, list) else []
         full = listed.count("full_attention")
         if kinds != ["full_attention"] * full + ["sliding_attention"] * (len(listed) - full):
-            raise unsupported(source, "layer_types", kinds, "Only the first layers can do without the window.")
+            raise Unsupported(source, "layer_types", kinds, "Only the first layers can do without the window.")
     is_used = settings.pop("use_sliding_window", False) and settings["sliding_window"]
     if not is_used or (isinstance(full, int) and isinstance(layers, int) and full >= layers):
         settings["sliding_window"], full = None, 0
@@ -83,13 +83,13 @@ def objective_of(family: Family, settings: Mapping[str, Any]) -> str:
 def image_settings(settings: Mapping[str, Any], source: object) -> dict[str, Any]:
     size, labels = settings["image_size"], settings["id2label"] or {"0": "LABEL_0", "1": "LABEL_1"}
     if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
-        raise unsupported(source, "id2label", labels, "It must name each class, from 0 up.")
+        raise Unsupported(source, "id2label", labels, "It must name each class, from 0 up.")
     sides = dict(zip(("model.image.height", "model.image.width"), size, strict=False)) if isinstance(size, list) else {}
     return sides | {"model.image.labels": tuple(labels[str(i)] for i in range(len(labels)))}
 
 
 def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, Account]:
-    family, account = family_of(given, source), Account()
+    family, account = family_of(given, source), Account(states_model=True)
     stated = {family.aliases.get(key, key): value for key, value in given.items()}
     unfold_rotation(stated, source)
     settings = {key: default for key, (default, *_) in family.keys.items()} | stated
@@ -104,7 +104,7 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
         if value is None and ours[0] in ("vocab_size", "max_positions"):
             raise ConfigError(f"{source} has null for {key}. Give the number.")
         if ours == ["activation"] and (value := ACTIVATIONS.get(str(value))) is None:
-            raise unsupported(source, key, settings[key], f"It has {either(ACTIVATIONS)}.")
+            raise Unsupported(source, key, settings[key], f"It has {either(ACTIVATIONS)}.")
         for name in ours:
             if ours == ["rope_scaling"] and not value:
                 value = dataclasses.asdict(RopeScaling())
@@ -123,7 +123,7 @@ def read_config(given: Mapping[str, Any], source: object) -> tuple[ModelConfig, 
         else:
             note_other(account, family, key, value, source)
     if "partial_rotary_factor" not in family.keys and settings.get("partial_rotary_factor") not in (None, 1):
-        raise unsupported(source, "partial_rotary_factor", settings["partial_rotary_factor"], "Only GPT-NeoX has it.")
+        raise Unsupported(source, "partial_rotary_factor", settings["partial_rotary_factor"], "Only GPT-NeoX has it.")
     try:
         model = for_objective(override(Config(), account.values).model, objective)
         if objective == IMAGES:
@@ -141,13 +141,13 @@ def note_other(account: Account, family: Family, key: str, value: Any, source: o
     if key == "layer_types" and isinstance(value, list) and "sliding_window" not in family.keys:
         only[key] = ["full_attention"] * len(value)
     if key in only and value != only[key]:
-        raise unsupported(source, key, value, f"For {family.title} it has only {only[key]}.")
+        raise Unsupported(source, key, value, f"For {family.title} it has only {only[key]}.")
     if key in only:
         account.note(key, "no_effect", "That is how the model always is.")
     elif reason := next((why for name, why in {**family.unread, **NO_EFFECT}.items() if re.fullmatch(name, key)), None):
         account.note(key, "no_effect", reason)
     elif value and ARCHITECTURE_WORDS.search(key):
-        raise unsupported(source, key, value, f"If the model is a plain {family.title}, take that key out of a copy.")
+        raise Unsupported(source, key, value, f"If the model is a plain {family.title}, take that key out of a copy.")
     else:
         account.note(key, "unsupported", f"It is no setting of {family.title}, and transformers passes over it too.")
         if value:

@@ -1,25 +1,19 @@
 """Writes a config as the Python file that a person would write: only what differs from the defaults."""
 
 import dataclasses
-import json
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from jaxlm.config.schema import Config
 
-LINE = 120
+LINE, INDENT = 120, "    "
 
 
-def literal(value: Any) -> str:
-    """Text is always escaped, so that nothing from a source can become code."""
-    if isinstance(value, str):
-        return json.dumps(value) if value.isascii() else ascii(value)
-    if isinstance(value, tuple):
-        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
-    if dataclasses.is_dataclass(value):
-        return f"dict({', '.join(f'{key}={literal(each)}' for key, each in changed(value))})"
-    return f"{value:_}" if type(value) is int and value >= 10_000 else repr(value)
+def quoted(text: str) -> str:
+    """Always escaped, so that nothing from a source can become code."""
+    quote = "'" if text.count('"') > text.count("'") else '"'
+    return quote + text.encode("unicode_escape").decode().replace(quote, f"\\{quote}") + quote
 
 
 def changed(section: Any) -> Iterator[tuple[str, Any]]:
@@ -28,18 +22,42 @@ def changed(section: Any) -> Iterator[tuple[str, Any]]:
             yield field.name, getattr(section, field.name)
 
 
+def call(start: str, items: list[tuple[str, Any]], room: int, end: str = ")") -> str:
+    """On one line if it fits, and otherwise with a line for each item. An item is its prefix and its value."""
+    line = start + ", ".join(prefix + literal(value, 10**9) for prefix, value in items) + end
+    if len(line) <= room:
+        return line
+    lines = (f"{prefix}{literal(value, room - len(INDENT + prefix) - 1)}," for prefix, value in items)
+    return f"{start}\n{textwrap.indent(chr(10).join(lines), INDENT)}\n)"
+
+
+def literal(value: Any, room: int) -> str:
+    if isinstance(value, str):
+        if len(quoted(value)) <= room or len(value) < 2:
+            return quoted(value)
+        size = max(60 * len(value) // len(quoted(value)), 1)
+        return "(\n" + "".join(f"{INDENT}{quoted(value[i : i + size])}\n" for i in range(0, len(value), size)) + ")"
+    if isinstance(value, tuple):
+        return call("(", [("", each) for each in value], room, ",)" if len(value) == 1 else ")")
+    if dataclasses.is_dataclass(value):
+        return call("dict(", [(f"{key}=", each) for key, each in changed(value)], room)
+    return f"{value:_}" if type(value) is int and value >= 10_000 else repr(value).replace("e+", "e")
+
+
 def statements(section: Any, name: str) -> Iterator[str]:
-    plain = {key: value for key, value in changed(section) if not dataclasses.is_dataclass(value)}
-    arguments = [f"{key}={literal(value)}" for key, value in plain.items()]
-    if len(plain) == 1:
-        yield from (f"{name}.{key} = {literal(value)}" for key, value in plain.items())
-    elif len(line := f"{name}.update({', '.join(arguments)})") > LINE - 4:
-        yield "\n".join([f"{name}.update(", *(f"    {argument}," for argument in arguments), ")"])
-    elif plain:
-        yield line
-    for key, value in changed(section):
-        if key not in plain:
+    """Plain values share an `update`. Sections and tuples of them follow."""
+    values, room = dict(changed(section)), LINE - len(INDENT)
+    plain = {
+        key: x for key, x in values.items() if not dataclasses.is_dataclass(x[0] if x and isinstance(x, tuple) else x)
+    }
+    together = plain if len(plain) > 1 and name != "config" else {}
+    if together:
+        yield call(f"{name}.update(", [(f"{key}=", value) for key, value in plain.items()], room)
+    for key, value in values.items():
+        if dataclasses.is_dataclass(value):
             yield from statements(value, f"{name}.{key}")
+        elif key not in together:
+            yield f"{name}.{key} = {literal(value, room - len(f'{name}.{key} = '))}"
 
 
 def as_python(config: Config, origin: str) -> str:
@@ -47,5 +65,5 @@ def as_python(config: Config, origin: str) -> str:
     body = "\n".join(["config = jaxlm.default_config()", *statements(config, "config"), "return config"])
     return (
         f'"""Imported from {title}."""\n\nfrom ml_collections import ConfigDict\n\nimport jaxlm\n\n\n'
-        f"def get_config() -> ConfigDict:\n{textwrap.indent(body, '    ')}\n"
+        f"def get_config() -> ConfigDict:\n{textwrap.indent(body, INDENT)}\n"
     )

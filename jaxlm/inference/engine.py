@@ -16,6 +16,7 @@ from jaxlm.config.schema import MeshConfig, ModelConfig, PrecisionConfig
 from jaxlm.model.params import Params, bind
 from jaxlm.model.transformer import Transformer, specs_of
 from jaxlm.ops.attention import Kernel, Queries
+from jaxlm.ops.biased_attention import Bias
 from jaxlm.ops.blocked_attention import MASKED
 from jaxlm.parallel.collectives import shard_start
 from jaxlm.parallel.mesh import batch_sharding, make_mesh, replicated, target_platform
@@ -24,6 +25,7 @@ from jaxlm.step.layout import Layout
 QUERY_CHUNK = 512
 KeysByHead = Float[Array, "batch kv_heads keys dim"]
 Visible = Callable[[Int[Array, " queries"]], Bool[Array, "batch queries keys"]]
+Distance = Callable[[Int[Array, " queries"]], Int[Array, "#batch queries keys"]]
 
 
 def power_of_two(least: int) -> int:
@@ -90,15 +92,20 @@ class Engine:
         return jnp.where(is_real, logits, -jnp.inf)
 
 
-def masked_attention(q: Queries, k: KeysByHead, v: KeysByHead, visible: Visible) -> Queries:
+def masked_attention(
+    q: Queries, k: KeysByHead, v: KeysByHead, visible: Visible, distance: Distance, bias: Bias | None
+) -> Queries:
     """The number of queries is a power of two. Only a chunk of them has scores at a time."""
     batch, length, _, dim = q.shape
-    chunk = min(length, QUERY_CHUNK)
+    chunk, by_distance = min(length, QUERY_CHUNK), bias.keys(0, k.shape[2]) if bias else None
 
     def attend(start: Array | int) -> Array:
-        part = lax.dynamic_slice_in_dim(q, start, chunk, axis=1).swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
+        own = lax.dynamic_slice_in_dim(q, start, chunk, axis=1)
+        part = own.swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
         scores = jnp.einsum("bhqd,bhkd->bhqk", part, k, preferred_element_type=jnp.float32) * dim**-0.5
         scores = scores.reshape(batch, -1, chunk, k.shape[2])
+        if bias:
+            scores += bias.term(own, distance(start + jnp.arange(chunk)), by_distance)
         scores = jnp.where(visible(start + jnp.arange(chunk))[:, None], scores, MASKED)
         weights = jax.nn.softmax(scores).astype(v.dtype).reshape(*part.shape[:-1], -1)
         return jnp.einsum("bhqk,bhkd->bhqd", weights, v).reshape(batch, -1, chunk, dim).swapaxes(1, 2)

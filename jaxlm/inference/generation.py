@@ -55,7 +55,9 @@ class Generator:
         """Reads `tokens` into the cache from place `start`, and gives the logits after the last."""
         places, updated = jnp.arange(cache[0][0].shape[2]), Cache()
 
-        def kernel(q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any) -> Array:
+        def kernel(
+            q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any, bias: Any = None
+        ) -> Array:
             def visible(queries: Array) -> Array:
                 distance = start + queries[:, None] - places
                 return (distance >= 0) & (distance < (window or len(places))) & (places >= padding[:, None, None])
@@ -65,11 +67,11 @@ class Generator:
                 for old, new in zip(cache[len(updated)], (k, v), strict=True)
             )
             updated.append((keys, values))
-            return masked_attention(q, keys, values, visible)
+            return masked_attention(q, keys, values, visible, lambda at: (start + at[:, None] - places)[None], bias)
 
         positions = jnp.maximum(start + jnp.arange(tokens.shape[1]) - padding[:, None], 0)
         hidden, head = self.engine.forward(weights, kernel, tokens, positions)
-        return self.engine.logits(hidden[:, -1], head), updated
+        return self.engine.logits(hidden[:, -1], head), updated + cache[len(updated) :]  # some layers may not attend
 
     def next_tokens(
         self, sampling: Sampling, weights: Params, cache: Cache, tokens: Array, rows: dict[str, Array], start: Array

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlm.checkpoint.init_from import load_params
 from jaxlm.checkpoint.saved import SavedModel
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.load import override
 from jaxlm.config.objectives import CAUSAL, IMAGES
 from jaxlm.config.resolve import resolve
@@ -108,9 +108,11 @@ def file_answers(saved: SavedModel, config: Config) -> tuple[dict[str, float], d
 def file_ranks(saved: SavedModel, config: Config) -> dict[str, float]:
     """Each block's query is ranked against all of the file's blocks."""
     (blocks,), engine = open_sources(config).held_out().values(), load_engine(saved, config.precision.compute)
+    rows = [row for row in map(blocks.__getitem__, range(len(blocks))) if row["weights"]]
+    if not rows:
+        raise DataError(f"{config.data.eval} has only documents of one sentence, which this model's run left out.")
     passages, queries = (
-        np.stack(list(Predictor(engine, config.data, method)(blocks[i] for i in range(len(blocks)))))
-        for method in ("outputs", "query_vectors")
+        np.stack(list(Predictor(engine, config.data, method)(rows))) for method in ("outputs", "query_vectors")
     )
     scores = (passages @ query for query in queries)
     ranks = np.array([np.count_nonzero(~(each < each[i])) for i, each in enumerate(scores)])

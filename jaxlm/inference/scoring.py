@@ -29,12 +29,17 @@ class Scorer:
         """For each pick, its log-probability, and 1 if it is the likeliest token."""
         positions, places = batch["positions"], jnp.arange(batch["tokens"].shape[1])
 
-        def kernel(q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any) -> Array:
+        def distance(queries: Array) -> Array:
+            return positions[:, queries, None] - positions[:, None]
+
+        def kernel(
+            q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any, bias: Any = None
+        ) -> Array:
             def visible(queries: Array) -> Array:
                 ancestors = (places <= queries[:, None]) & (queries[:, None] < batch["ends"][:, None])
-                return ancestors & (positions[:, queries, None] - positions[:, None] < window) if window else ancestors
+                return ancestors & (distance(queries) < window) if window else ancestors
 
-            return masked_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible)
+            return masked_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible, distance, bias)
 
         hidden, head = self.engine.forward(weights, kernel, batch["tokens"], positions)
         hidden = hidden.reshape(-1, hidden.shape[-1])

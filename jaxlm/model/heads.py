@@ -14,16 +14,14 @@ from jaxlm.ops.activation import activate
 
 class MaskedHead(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        std, width, self.activation = config.init_std, config.width, config.activation
-        self.transform = Linear(std, True, width=width, outputs=width)
+        width, self.activation = config.width, config.activation
+        self.transform = Linear(True, width=width, outputs=width)
         self.norm = Norm(config.norm, config.norm_eps, width=width)
-        self.weight = nnx.data(
-            None if config.tie_embeddings else declare(std=std, vocab=config.vocab_size, width=width)
-        )
+        self.weight = nnx.data(None if config.tie_embeddings else declare(vocab=config.vocab_size, width=width))
         self.bias = declare(vocab=config.vocab_size)
         if config.next_sentence:
-            self.pooler = Linear(std, True, width=width, outputs=width)
-            self.next_sentence = Linear(std, True, width=width, outputs=2)
+            self.pooler = Linear(True, width=width, outputs=width)
+            self.next_sentence = Linear(True, width=width, outputs=2)
 
     def features(self, hidden: Array) -> Array:
         return self.norm(activate(self.activation, self.transform(hidden)))
@@ -34,7 +32,7 @@ class MaskedHead(nnx.Module):
 
 class LinearHead(nnx.Module):
     def __init__(self, config: ModelConfig, outputs: int) -> None:
-        self.out = Linear(config.init_std, True, width=config.width, outputs=outputs)
+        self.out = Linear(True, width=config.width, outputs=outputs)
 
     def __call__(self, hidden: Array) -> Array:
         return self.out(hidden.astype(jnp.float32))

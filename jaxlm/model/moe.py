@@ -21,8 +21,8 @@ Weights = dict[str, tuple[Array, Array | None]]  # of each matrix, with its bias
 
 
 class Matrix(nnx.Module):
-    def __init__(self, std: float, bias: bool, **sizes: int) -> None:
-        self.weight = declare(std=std, **sizes)
+    def __init__(self, bias: bool, **sizes: int) -> None:
+        self.weight = declare(**sizes)
         self.bias = nnx.data(declare(**{axis: sizes[axis] for axis in ("experts", list(sizes)[-1])}) if bias else None)
 
 
@@ -40,8 +40,8 @@ def one_expert(activation: str, weights: Weights, x: Array) -> Array:
 class SparseMLP(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.config, self.activation = config.moe, config.activation
-        matrix = functools.partial(Matrix, config.init_std, config.mlp_bias, experts=config.moe.experts)
-        self.router = Matrix(config.init_std, False, width=config.width, routes=config.moe.experts)
+        matrix = functools.partial(Matrix, config.mlp_bias, experts=config.moe.experts)
+        self.router = Matrix(False, width=config.width, routes=config.moe.experts)
         inward = {
             name: matrix(width=config.width, mlp=config.mlp_width) for name in ("gate", "up")[not config.gated_mlp :]
         }
@@ -58,7 +58,7 @@ class SparseMLP(nnx.Module):
         def shared(value: Array) -> Array:  # under sequence parallelism the step sums such gradients itself
             return value if context.splits_stream else share_over(value, "mlp")
 
-        x = enter(x, "mlp", context.splits_stream)
+        x = enter(x.astype(self.experts["up"].weight.dtype), "mlp", context.splits_stream)
         routes = route(x, shared(self.router.weight.get_value()), config)
 
         def weights_of(matrices: Mapping[str, Any]) -> Weights:

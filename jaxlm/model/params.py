@@ -4,14 +4,11 @@ Outside the model they are a flat dict of arrays, one for each layer and logical
 `layers.0.attention.query.weight`.
 """
 
-import functools
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -24,13 +21,12 @@ Module = TypeVar("Module", bound=nnx.Module)
 class ParamSpec:
     shape: tuple[int, ...]
     axes: tuple[str, ...]  # logical axes, from the table in parallel/axes.py
-    mean: float = 0.0
-    std: float = 0.0
+    mean: float = 0.0  # what a vector starts as. Matrices are drawn at random.
 
 
-def declare(*, mean: float = 0.0, std: float = 0.0, **sizes: int) -> nnx.Param[Any]:
-    """A parameter with no value yet: `declare(width=512, mlp=2048, std=0.02)`."""
-    return nnx.Param(ParamSpec(tuple(sizes.values()), tuple(sizes), mean, std))
+def declare(*, mean: float = 0.0, **sizes: int) -> nnx.Param[Any]:
+    """A parameter with no value yet: `declare(width=512, mlp=2048)`."""
+    return nnx.Param(ParamSpec(tuple(sizes.values()), tuple(sizes), mean))
 
 
 def is_matrix(name: str) -> bool:
@@ -54,26 +50,3 @@ def param_specs(model: nnx.Module) -> dict[str, ParamSpec]:
 def bind(model: Module, params: Mapping[str, Any]) -> Module:
     """A copy of a declared model that holds these values. A stage of a pipeline has only some of them."""
     return jax.tree.map_with_path(lambda path, _: params.get(_name(path)), model)
-
-
-def init_params(
-    specs: Mapping[str, ParamSpec], seed: int, shardings: Mapping[str, jax.sharding.Sharding], cutoff: float | None
-) -> Params:
-    """Each value depends on the seed and its name alone: not on the mesh, nor on which other parameters exist.
-
-    A retriever's towers start equal, so that a word means the same to both.
-    """
-    hashes = {name: jnp.uint32(zlib.crc32(name.removeprefix(QUERY_TOWER).encode())) for name in specs}
-    return {name: _draw(jnp.uint32(seed), hashes[name], spec, shardings[name], cutoff) for name, spec in specs.items()}
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))  # one compile for all the layers
-def _draw(
-    seed: Array, name_hash: Array, spec: ParamSpec, sharding: jax.sharding.Sharding, cutoff: float | None
-) -> Array:
-    value, key = jnp.full(spec.shape, spec.mean, jnp.float32), jax.random.fold_in(jax.random.key(seed), name_hash)
-    if spec.std and cutoff:
-        value += spec.std * jax.random.truncated_normal(key, -cutoff, cutoff, spec.shape)
-    elif spec.std:
-        value += spec.std * jax.random.normal(key, spec.shape)
-    return jax.lax.with_sharding_constraint(value, sharding)

@@ -13,15 +13,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 from jaxlm.config.layouts import Unit
-from jaxlm.config.model import is_sparse, rotated_size, window_of
+from jaxlm.config.model import rotated_size
 from jaxlm.config.objectives import IMAGES, RETRIEVAL
 from jaxlm.config.schema import Fp8Scaling, ModelConfig
+from jaxlm.model.block import Block
 from jaxlm.model.heads import make_head
-from jaxlm.model.layers import MLP, Block, Context, Linear, Norm, Stream, Table
-from jaxlm.model.moe import SparseMLP
+from jaxlm.model.layers import Context, Linear, Norm, Stream, Table
 from jaxlm.model.params import ParamSpec, param_specs
 from jaxlm.model.recompute import finish_together, policy
 from jaxlm.ops.attention import Kernel, Segments, numbered, reference_attention
+from jaxlm.ops.biased_attention import sinusoids
 from jaxlm.ops.dropout import Noise, dropout, fold
 from jaxlm.ops.embedding import embed, look_up
 from jaxlm.ops.rotary import rotation
@@ -52,15 +53,14 @@ class Transformer(nnx.Module):
         self.config, self.options = config, options
         if config.objective == IMAGES:
             pixels = config.image.channels * config.image.patch**2
-            self.patch_embedding = Linear(config.init_std, True, pixels=pixels, width=config.width)
+            self.patch_embedding = Linear(True, pixels=pixels, width=config.width)
             self.class_embedding = Table(config, types=1)
         else:
             self.embedding = Table(config, vocab=config.vocab_size)
         self.type_embedding = nnx.data(Table(config, types=config.token_types) if config.token_types else None)
         learned = config.positions == "learned"
         self.position_embedding = nnx.data(Table(config, positions=config.max_positions) if learned else None)
-        mlps = ((SparseMLP if is_sparse(config, i) else MLP)(config) for i in range(config.layers))
-        self.layers = nnx.List([Block(config, kernel, window_of(config, i), mlp) for i, mlp in enumerate(mlps)])
+        self.layers = nnx.List([Block(config, kernel, i) for i in range(config.layers)])
         norm = Norm(config.norm, config.norm_eps, width=config.width)
         self.embedding_norm = nnx.data(norm if config.post_norm else None)
         self.final_norm = nnx.data(None if config.post_norm else norm)
@@ -119,6 +119,10 @@ class Transformer(nnx.Module):
             if table is not None:
                 own = lax.dynamic_slice_in_dim(rows, context.start, x.shape[1], axis=1)
                 x += look_up(whole(table).weight.get_value(), own)
+        if self.config.positions == "absolute":
+            own = lax.dynamic_slice_in_dim(positions, context.start, x.shape[1], axis=1)
+            x += sinusoids(own, self.config.width).astype(x.dtype)
+        x = x.astype(jnp.float32) if self.config.fp32_residual else x
         x = x if self.embedding_norm is None else whole(self.embedding_norm)(x)
         return dropout(x, self.config.embedding_dropout, context.noise, self.config.layers, context.start)
 
@@ -144,7 +148,12 @@ class Transformer(nnx.Module):
         return run(x, blocks, first)
 
     def normed(self, x: Stream) -> Stream:
-        return x if self.final_norm is None else whole(self.final_norm)(x)
+        """In the type of the products."""
+        config, x = self.config, x if self.final_norm is None else whole(self.final_norm)(x)
+        x = x * (config.mup.base_width / config.width) if config.mup.base_width else x
+        return x.astype(
+            jax.tree.leaves(self.class_embedding if config.objective == IMAGES else self.embedding)[0].dtype
+        )
 
     def finish(self, x: Stream) -> Stream:
         """Ready for a head that is split over the vocabulary."""

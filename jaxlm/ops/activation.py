@@ -12,6 +12,7 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "squared_relu": lambda x: jax.nn.relu(x) ** 2,
 }
 
 

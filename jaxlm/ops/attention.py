@@ -9,9 +9,11 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.config.errors import ConfigError
+from jaxlm.config.model import BIASED_POSITIONS
 from jaxlm.config.objectives import CAUSAL
 from jaxlm.config.schema import ModelConfig
 from jaxlm.ops import packed_attention as packed
+from jaxlm.ops.biased_attention import CHUNK, biased_attention
 from jaxlm.ops.blocked_attention import blocked_attention
 from jaxlm.ops.dropout import HeadDropout, mask
 
@@ -105,6 +107,8 @@ def cudnn_obstacle(model: ModelConfig, compute: str, platform: str) -> str | Non
         return "it needs precision.compute to be bfloat16 or float16"
     if model.head_dim % 8 or model.head_dim > 256:
         return f"it needs model.head_dim ({model.head_dim}) to be a multiple of 8, and at most 256"
+    if model.positions in BIASED_POSITIONS:
+        return f"it cannot add the term that model.positions ({model.positions}) gives each score"
     if model.attention_dropout:  # JAX fixes its seed when compiling, so a resumed run would draw other masks
         return f"it needs model.attention_dropout ({model.attention_dropout}) to be 0"
     return None
@@ -121,6 +125,8 @@ def choose_kernel(model: ModelConfig, compute: str, platform: str) -> str:
 
 def make_kernel(model: ModelConfig, compute: str, platform: str) -> Kernel:
     name, causal = choose_kernel(model, compute, platform), model.objective == CAUSAL
+    if model.positions in BIASED_POSITIONS:  # the layer adds its bias
+        return functools.partial(biased_attention, causal=causal, chunk=2**31 if name == "reference" else CHUNK)
     if name == "cudnn":
         return functools.partial(cudnn_attention, documents=model.documents_per_row) if causal else cudnn_bidirectional
     return functools.partial(blocked_attention if name == "blocked" else reference_attention, causal=causal)

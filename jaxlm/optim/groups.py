@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxlm.config.errors import ConfigError
-from jaxlm.config.schema import Group, OptimizerConfig
+from jaxlm.config.model import mup_ratio
+from jaxlm.config.schema import Group, ModelConfig, OptimizerConfig
 
 UNGROUPED = Group("ungrouped", "")
 
@@ -13,6 +14,14 @@ UNGROUPED = Group("ungrouped", "")
 class Multipliers(NamedTuple):
     rate: float
     decay: float
+    floor: float | None = None
+
+
+def is_special(optimizer: str, name: str) -> bool:
+    """Whether AdamH or Muon has a rule of its own for it. The rest get plain Adam."""
+    if optimizer == "muon":
+        return "layers." in name and name.endswith(".weight") and not name.endswith("router.weight")
+    return optimizer == "adamh" and name.endswith(".weight") and "embedding" not in name
 
 
 def steps_below_head(name: str, layers: int) -> int:
@@ -21,7 +30,7 @@ def steps_below_head(name: str, layers: int) -> int:
     return layers + 1 if "embedding" in name else 0
 
 
-def multipliers(config: OptimizerConfig, params: Collection[str], layers: int) -> dict[str, Multipliers]:
+def multipliers(config: OptimizerConfig, params: Collection[str], model: ModelConfig) -> dict[str, Multipliers]:
     for i, group in enumerate(config.groups):
         if not any(re.search(group.pattern, name) for name in params):
             names = dict.fromkeys(re.sub(r"^layers\.\d+", "layers.0", name) for name in params)
@@ -32,8 +41,12 @@ def multipliers(config: OptimizerConfig, params: Collection[str], layers: int) -
     result = {}
     for name in params:
         group = next((group for group in config.groups if re.search(group.pattern, name)), UNGROUPED)
-        rate = group.lr_multiplier * config.layer_lr_decay ** steps_below_head(name, layers)
-        result[name] = Multipliers(
-            rate, group.decay_multiplier if name.endswith(".weight") or config.decay_vectors else 0.0
+        rate = group.lr_multiplier * config.layer_lr_decay ** steps_below_head(name, model.layers)
+        if config.adam_lr is not None and not is_special(config.name, name):
+            rate *= config.adam_lr / config.lr
+        decay, ratio = (
+            group.decay_multiplier * (name.endswith(".weight") or config.decay_vectors),
+            mup_ratio(model, name),
         )
+        result[name] = Multipliers(rate / ratio, decay * ratio, group.min_lr and group.min_lr / ratio)
     return result

@@ -1,6 +1,9 @@
-"""The optax chain: clip, find a direction, then decay and step along it."""
+"""The optax chain: clip, find a direction with the decay in it, and step along that.
 
-from collections.abc import Callable, Mapping
+The parts take the run's `step` and count none themselves, so a skipped update cannot delay a schedule.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,61 +11,53 @@ import optax
 from jax import Array
 
 from jaxlm.config.schema import Config, OptimizerConfig
-from jaxlm.optim.groups import Multipliers
-from jaxlm.optim.schedule import decay_schedule, rate_schedule
+from jaxlm.optim.directions import Arrays, find_directions, norm
+from jaxlm.optim.groups import Multipliers, is_special
+from jaxlm.optim.schedule import decay_schedule, group_schedule, rate_schedule
 
 
-def adam(config: OptimizerConfig) -> optax.GradientTransformation:
-    """A first moment in bf16 is only stored so. Optax would decay it in bf16 too, where 0.9 is 0.898."""
-    inner = optax.scale_by_adam(config.beta1, config.beta2, config.eps, mu_dtype=config.first_moment)
+def clip(config: OptimizerConfig) -> optax.GradientTransformation:
+    """AdamH clips its matrices and the rest each by itself."""
+    whole = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        return inner.update(grads, state._replace(mu=optax.tree.cast(state.mu, jnp.float32)), params)
+    def in_two(grads: Any, params: Any) -> Any:
+        own, rest = ({n: x for n, x in grads.items() if is_special("adamh", n) == side} for side in (True, False))
+        return {name: x for part in (own, rest) for name, x in whole.update(part, optax.EmptyState())[0].items()}
 
-    return optax.GradientTransformation(inner.init, update)
-
-
-DIRECTIONS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]] = {
-    "adamw": adam,
-    "lamb": adam,
-    "sgd": lambda config: optax.identity(),
-}
+    return optax.stateless(in_two) if config.name == "adamh" else whole
 
 
-def norm(x: Array) -> Array:
-    """Of a vector, or of each matrix in a stack."""
-    return jnp.sqrt(jnp.sum(x * x, axis=tuple(range(x.ndim))[-2:], keepdims=True))
-
-
-def trust_ratio(weight: Array, update: Array) -> Array:
-    size, step = norm(weight), norm(update)
-    return jnp.where((size == 0) | (step == 0), 1, size / step)
-
-
-def descend(config: Config, scales: Mapping[str, Multipliers]) -> optax.GradientTransformationExtraArgs:
-    """Turns directions into updates. It takes the run's `step` and counts none itself, so a skip cannot delay it."""
-
-    def update(
-        directions: Any, state: Any, params: Any, *, step: Array, rate_factor: Any = 1, **_: Any
-    ) -> tuple[Any, Any]:
-        rate, decay = rate_schedule(config)(step) * rate_factor, decay_schedule(config)(step)
-
-        def one(name: str, scale: Multipliers) -> Array:
-            direction = directions[name] + decay * scale.decay * params[name]
-            if config.optimizer.name == "lamb" and not name.endswith(".bias"):
-                direction *= trust_ratio(params[name], direction)
-            return -rate * scale.rate * direction
-
-        return {name: one(name, scale) for name, scale in scales.items()}, state
-
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+def moved(optimizer: str, name: str, weight: Array, direction: Array, rate: Array) -> Array:
+    """The change in one parameter."""
+    if optimizer == "lamb" and not name.endswith(".bias"):
+        size, length = norm(weight), norm(direction)
+        return -rate * jnp.where((size == 0) | (length == 0), 1, size / length) * direction
+    if optimizer == "adamh" and is_special(optimizer, name):  # it stays on its sphere
+        ahead = weight - rate * direction * norm(weight) / jnp.maximum(norm(direction), 1e-10)
+        return ahead * (norm(weight) / jnp.maximum(norm(ahead), 1e-10)) - weight
+    return -rate * direction
 
 
 def make_optimizer(config: Config, scales: Mapping[str, Multipliers]) -> optax.GradientTransformationExtraArgs:
-    clip_norm = config.optimizer.clip_norm
+    kind = config.optimizer.name
+
+    def decayed(directions: Arrays, params: Arrays, step: Array) -> Arrays:
+        decay, exempt = decay_schedule(config)(step), [n for n in scales if kind == "adamh" and is_special(kind, n)]
+        return directions | {
+            n: directions[n] + decay * x.decay * params[n] for n, x in scales.items() if n not in exempt
+        }
+
+    def descend(directions: Any, state: Any, params: Any, *, step: Array, rate_factor: Any = 1, **_: Any) -> Any:
+        common = rate_schedule(config)(step) * rate_factor
+        rates = {
+            x: common * x.rate if x.floor is None else group_schedule(config, x.rate, x.floor)(step) * rate_factor
+            for x in dict.fromkeys(scales.values())
+        }
+        return {name: moved(kind, name, params[name], directions[name], rates[x]) for name, x in scales.items()}, state
+
     # The names are part of the checkpoint format.
     return optax.named_chain(
-        ("clip", optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity()),
-        ("direction", DIRECTIONS[config.optimizer.name](config.optimizer)),
-        ("descend", descend(config, scales)),
+        ("clip", clip(config.optimizer)),
+        ("direction", find_directions(config, decayed)),
+        ("descend", optax.GradientTransformationExtraArgs(optax.init_empty_state, descend)),
     )

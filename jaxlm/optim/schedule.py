@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlm.config.batch_sizes import BatchSizes, batch_sizes
-from jaxlm.config.resolve import MAX_STEPS, Phase, phases
+from jaxlm.config.resolve import MAX_STEPS, Phase, phases, warmup_of
 from jaxlm.config.schema import Config
 
 Schedule = Callable[[ArrayLike], Array]
@@ -19,8 +20,10 @@ Schedule = Callable[[ArrayLike], Array]
 SHAPES: dict[str, Callable[[Array], Array]] = {
     "cosine": lambda ahead: jnp.sin(jnp.pi / 2 * ahead) ** 2,
     "linear": lambda ahead: ahead,
+    "linear_floored": lambda ahead: ahead,
     "wsd": lambda ahead: ahead,
     "constant": jnp.ones_like,
+    "inverse_sqrt": jnp.ones_like,
 }
 
 
@@ -32,7 +35,8 @@ def samples_between(sizes: BatchSizes, start: int, step: Array) -> Array:
     return (taken * np.array([stretch.size for stretch in sizes.stretches], np.float32)).sum(-1)
 
 
-def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
+def progress(config: Config, phase: Phase, step: Array) -> tuple[Array, float, Array]:
+    """In the schedule's unit, what is behind and the warm-up's length. Then the decay's factor, from 1 to 0."""
     schedule, taken, total = phase.schedule, step - phase.start, phase.steps
     if schedule.unit == "samples":
         sizes = batch_sizes(config.train)
@@ -40,14 +44,33 @@ def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
         total = sizes.samples_before(phase.start + phase.steps) - sizes.samples_before(phase.start)
         total = total if config.stages else config.train.samples or total
     end = schedule.decay_until or total
-    warmup = schedule.warmup_steps or int(round((schedule.warmup_share or 0) * end, 6))
-    length = end - warmup
+    warmup = warmup_of(schedule, end)
+    length = end - max(warmup, int(round(schedule.hold_share * total, 6)))
     if schedule.kind == "wsd":
         length = min(length, schedule.decay_steps or end // 5)
     left = float(end) - taken if schedule.unit == "samples" else min(end, MAX_STEPS) - taken
-    ahead = jnp.clip(left / float(max(length, 1)), 0, 1)
-    decayed = schedule.min_lr + (phase.lr - schedule.min_lr) * SHAPES[schedule.kind](ahead)
-    return jnp.where(taken < float(warmup), phase.lr * (taken / float(max(warmup, 1))), decayed)
+    return taken, float(warmup), SHAPES[schedule.kind](jnp.clip(left / float(max(length, 1)), 0, 1))
+
+
+def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
+    schedule, (taken, warmup, factor) = phase.schedule, progress(config, phase, step)
+    factor = factor if schedule.exponent == 1 else factor**schedule.exponent
+    if schedule.kind == "inverse_sqrt":
+        factor = jnp.sqrt(max(warmup, 1) / jnp.maximum(taken, 1)) * (taken <= float(schedule.decay_until or "inf"))
+    if schedule.kind in ("inverse_sqrt", "linear_floored"):
+        decayed = jnp.maximum(phase.lr * factor, schedule.min_lr)
+    else:
+        decayed = schedule.min_lr + (phase.lr - schedule.min_lr) * factor
+    risen = taken / max(warmup, 1) if schedule.warmup_shape == "linear" else jnp.log1p(taken) / np.log(max(warmup, 2))
+    return jnp.where(taken < warmup, schedule.warmup_from + (phase.lr - schedule.warmup_from) * risen, decayed)
+
+
+def phase_decay(config: Config, phase: Phase, step: Array) -> ArrayLike:
+    if (floor := phase.schedule.min_weight_decay) is None:
+        return phase.weight_decay
+    return (
+        floor + (phase.weight_decay - floor) * progress(config, phase, step)[2] ** phase.schedule.weight_decay_exponent
+    )
 
 
 def by_phase(phases: Sequence[Phase], value: Callable[[Phase, Array], ArrayLike]) -> Schedule:
@@ -66,4 +89,10 @@ def rate_schedule(config: Config) -> Schedule:
 
 
 def decay_schedule(config: Config) -> Schedule:
-    return by_phase(phases(config), lambda phase, _: phase.weight_decay)
+    return by_phase(phases(config), functools.partial(phase_decay, config))
+
+
+def group_schedule(config: Config, multiplier: float, floor: float) -> Schedule:
+    """For a group with a floor of its own."""
+    own = [replace(p, lr=p.lr * multiplier, schedule=replace(p.schedule, min_lr=floor)) for p in phases(config)]
+    return by_phase(own, functools.partial(phase_rate, config))

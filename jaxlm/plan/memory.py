@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from jaxlm.config.devices import micro_batch, passes
 from jaxlm.config.layouts import held_micro_batches, slots
-from jaxlm.config.model import is_sparse
+from jaxlm.config.model import BIASED_POSITIONS, is_sparse
 from jaxlm.config.objectives import CAUSAL
 from jaxlm.config.schema import Config, MeshConfig, ModelConfig
 from jaxlm.model.params import ParamSpec
 from jaxlm.model.transformer import specs_of
 from jaxlm.objectives.causal_lm import loss_chunk
 from jaxlm.ops.attention import choose_kernel
+from jaxlm.ops.biased_attention import CHUNK
 from jaxlm.parallel.axes import axis_sizes, padded_shape, place
-from jaxlm.plan.size import expert_rows, through_blocks, through_vocabulary
+from jaxlm.plan.size import count_parameters, expert_rows, through_blocks, through_vocabulary
 
 KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
 LAYERS_GATHERED = 3  # under ZeRO-3: one in use, the next, and a gradient on its way out
@@ -53,9 +54,16 @@ def local_sizes(config: Config) -> Sizes:
     return _sizes(config.model, config.mesh, own_layers)
 
 
-def moment_bytes(config: Config) -> int:
+def moment_bytes(config: Config) -> float:
     """For each parameter."""
-    return 0 if config.optimizer.name == "sgd" else 4 + (4 if config.optimizer.first_moment == "float32" else 2)
+    optimizer, model = config.optimizer, config.model
+    if optimizer.name == "sgd":
+        return 4 * bool(optimizer.momentum)
+    adam = (4 if optimizer.first_moment == "float32" else 2) + 4 + 4 * optimizer.amsgrad
+    if optimizer.name != "muon":
+        return adam
+    own = sum(count * math.prod(spec.shape) for (is_layer, spec), count in distinct_specs(model).items() if is_layer)
+    return adam + (4 - adam) * own / count_parameters(model)
 
 
 def memory_parts(config: Config, platform: str) -> dict[str, int]:
@@ -67,6 +75,8 @@ def memory_parts(config: Config, platform: str) -> dict[str, int]:
     tokens = micro_batch(config) * config.data.seq_len // mesh.context
     vocab = padded_shape((model.vocab_size or 0,), ("vocab",), mesh)[0] // mesh.tensor
     kept, working = activation_bytes(config, platform)
+    if model.positions in BIASED_POSITIONS:  # a chunk's scores, with their bias and their gradients
+        working += 16 * micro_batch(config) * model.heads // mesh.tensor * min(CHUNK, tokens) * config.data.seq_len
     in_flight = kept * (not train.offload_activations) + working
     if config.objective == CAUSAL:
         in_flight += 2 * item * min(loss_chunk(config, platform), tokens) * vocab + 4 * vocab * model.width
@@ -75,7 +85,7 @@ def memory_parts(config: Config, platform: str) -> dict[str, int]:
     gathered = (LAYERS_GATHERED * sizes.largest_layer + vocab * model.width) * is_lazy
     return {
         "weights": 4 * sizes.stored,
-        "optimizer": sizes.stored * moment_bytes(config) * (not train.offload_optimizer),
+        "optimizer": round(sizes.stored * moment_bytes(config)) * (not train.offload_optimizer),
         "compute_weights": item * (sizes.shard + gathered if is_lazy else sizes.whole),
         "gradient_accumulator": 4 * (sizes.shard if mesh.zero >= 2 else sizes.whole) * accumulates,
         # A pass's gradients take the room that its activations leave.
@@ -89,7 +99,7 @@ def memory_parts(config: Config, platform: str) -> dict[str, int]:
 def memory_on_host(config: Config, platform: str) -> dict[str, int]:
     train = config.train
     return {
-        "optimizer": local_sizes(config).stored * moment_bytes(config) if train.offload_optimizer else 0,
+        "optimizer": round(local_sizes(config).stored * moment_bytes(config)) if train.offload_optimizer else 0,
         "activations": activation_bytes(config, platform)[0] if train.offload_activations else 0,
     }
 

@@ -3,6 +3,7 @@
 import functools
 import math
 
+from jaxlm.config.model import has_attention, window_of
 from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, RETRIEVAL, most_masks
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.model.params import is_matrix
@@ -61,12 +62,15 @@ def expert_rows(model: ModelConfig) -> float:
 
 
 def attention_flops(config: Config) -> int:
-    model, seq_len = config.model, config.data.seq_len
-    if config.objective != CAUSAL:
-        return round(
-            12 * model.layers * seq_len * model.heads * model.head_dim * (1 + (through_blocks(config) - 1) ** 2)
-        )
-    window = min(model.sliding_window or seq_len, seq_len)
-    reach = 2 * window - window**2 // seq_len  # twice the keys that the average query sees
-    full = model.full_attention_layers
-    return 6 * (full * seq_len + (model.layers - full) * reach) * model.heads * model.head_dim
+    model, length = config.model, config.data.seq_len
+
+    def reach(layer: int) -> float:
+        """Twice the keys that the average query sees."""
+        if config.objective != CAUSAL:
+            return 2 * length * (1 + (through_blocks(config) - 1) ** 2)
+        window = min(window_of(model, layer) or length, length)
+        return 2 * window - window**2 // length
+
+    return round(
+        6 * sum(reach(i) for i in range(model.layers) if has_attention(model, i)) * model.heads * model.head_dim
+    )

@@ -4,6 +4,7 @@ import math
 
 from jaxlm.config.devices import micro_batch, passes
 from jaxlm.config.layouts import bubble, device_count, stages
+from jaxlm.config.model import BIASED_POSITIONS
 from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.ops.attention import choose_kernel, cudnn_obstacle
 from jaxlm.parallel.axes import CONTEXT, COPY, DATA, EXPERT, PIPELINE, TENSOR, axis_sizes
@@ -61,6 +62,7 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
     layer += ((8 if model.gated_mlp else 5) * mlp + (9 if model.qk_norm else 4) * q_and_k) / mesh.tensor
     if (kernel or choose_kernel(model, config.precision.compute, hardware.platform)) != "cudnn":
         layer += 12 * config.data.seq_len * model.heads / mesh.tensor  # the scores pass through memory
+        layer += 24 * config.data.seq_len * model.heads / mesh.tensor * (model.positions in BIASED_POSITIONS)  # in full
     layer *= 1 + 0.4 * sum(redone.values()) + (mesh.pipeline > 1) * (1 - redone["full"])  # in and out of the rings
     values = model.layers * layer * through_blocks(config)
     values += 3 * (model.vocab_size or 0) * through_vocabulary(config) / mesh.tensor

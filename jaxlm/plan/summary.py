@@ -84,7 +84,7 @@ def summarise(
     if devices < 1:
         raise ConfigError(f"--devices must be at least 1, not {devices}.")
     # Only for its check of the groups, which would otherwise first fail on the cluster.
-    multipliers(config.optimizer, specs_of(config.model), config.model.layers)
+    multipliers(config.optimizer, specs_of(config.model), config.model)
     asked, ranking = config, search(config, devices, hardware) if searched else []
     config = ranking[0] if searched else with_micro_batch(on_devices(config, devices), hardware)
     plan: dict[str, Any] = {

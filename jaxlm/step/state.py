@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxlm.config.devices import on_devices
 from jaxlm.config.schema import Config
-from jaxlm.model.params import Params, init_params
+from jaxlm.model.init import init_params
+from jaxlm.model.params import Params
 from jaxlm.model.transformer import specs_of
 from jaxlm.objectives.registry import OBJECTIVES
 from jaxlm.optim.groups import multipliers
@@ -49,7 +50,7 @@ class Setup:
         self.platform = target_platform(self.mesh)
         self.objective = OBJECTIVES[config.objective](config, self.platform)
         self.layout = Layout(self.objective.specs, config.mesh, config.precision, self.mesh)
-        scales = multipliers(config.optimizer, self.layout.shapes, config.model.layers)
+        scales = multipliers(config.optimizer, self.layout.shapes, config.model)
         self.optimizer = make_optimizer(config, scales)
 
     def inputs_of(self, state: TrainState) -> Params:
@@ -86,5 +87,5 @@ class Setup:
         """Around the parameters given. The rest are drawn."""
         model, given = self.config.model, params or {}
         fresh = {name: spec for name, spec in specs_of(model).items() if name not in given}
-        params = given | init_params(fresh, self.config.train.seed, self.layout.stored, model.init_cutoff)
+        params = given | init_params(model, fresh, self.config.train.seed, self.layout.stored)
         return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)(params)

@@ -102,7 +102,7 @@ def test_an_export_loads_whole_in_transformers_and_comes_back(objective, tmp_pat
     export(SavedModel("random", model, DataConfig(), lambda: weights), tmp_path / "out", "float32")
     np.testing.assert_equal(weights_of(tmp_path / "out"), dict(weights))
     outputs, loaded = (
-        _setup(config, jax.devices()[:1]).objective.outputs(weights, batch),
+        jax.jit(_setup(config, jax.devices()[:1]).objective.outputs)(dict(weights), batch),
         theirs(tmp_path / "out", objective),
     )
     with torch.no_grad():

@@ -102,7 +102,7 @@ def test_lamb_matches_its_formula_for_each_logical_matrix(first_moment):
     config, rng = checked(tiny(optimizer=dict(settings, first_moment=first_moment))), np.random.default_rng(0)
     shapes = {"a.weight": (4, 5), "experts.weight": (3, 4, 5), "a.bias": (5,), "a.gain": (5,), "zero.weight": (2, 2)}
     params = {name: rng.normal(size=shape).astype(np.float32) * ("zero" not in name) for name, shape in shapes.items()}
-    optimizer = make_optimizer(config, multipliers(config.optimizer, params, 1))
+    optimizer = make_optimizer(config, multipliers(config.optimizer, params, config.model))
     state, expected = optimizer.init(params), {name: [x.astype(np.float64), 0, 0] for name, x in params.items()}
     for t in (1, 2, 3):
         grads = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}

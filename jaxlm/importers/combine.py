@@ -1,0 +1,179 @@
+"""Makes one config of the flags, the sources, their frameworks' defaults and the base, in that order of rank."""
+
+import dataclasses
+import operator
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxlm.config.errors import ConfigError, did_you_mean
+from jaxlm.config.load import override
+from jaxlm.config.model import TRAINING_KEYS
+from jaxlm.config.parse import walk
+from jaxlm.config.resolve import LENGTH_KEYS, with_length
+from jaxlm.config.schema import Config, ModelConfig, ScheduleConfig
+from jaxlm.importers.account import Account
+from jaxlm.importers.layout import PARTS, fitted, settle_batch
+from jaxlm.importers.reading import plain_key
+from jaxlm.importers.relevance import reason_for, reasons
+
+SIZES = ("width", "layers", "heads", "vocab_size")
+LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
+NEEDED = (
+    "model.width",
+    "model.layers",
+    "model.heads",
+    "data.seq_len",
+    "data.train",
+    "optimizer.lr",
+    "schedule.kind",
+    "train.global_batch",
+)
+# Each of a group takes the place of the others, where those are of a lower rank.
+RIVALS = (
+    LENGTHS,
+    ("schedule.warmup_steps", "schedule.warmup_share"),
+    ("data.train", "data.mixture"),
+    ("data.eval", "data.eval_sets"),
+)
+LARGEST = {"model.layers": 4096, "train.global_batch": 2**24, "model.": 2**24, "mesh.": 4096}
+
+
+def value_of(config: Config, key: str) -> Any:
+    value = operator.attrgetter(key)(config)
+    return dataclasses.asdict(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else value
+
+
+def merged(accounts: Sequence[Account]) -> Account:
+    result = Account(states_model=any(account.states_model for account in accounts))
+    if sum(account.states_model for account in accounts) > 1:
+        places = " and ".join(a.keys[0].place.rpartition(", line")[0] for a in accounts if a.states_model)
+        raise ConfigError(f"{places} each state a whole model. Import one of them.")
+    for account in accounts:
+        for key, value in account.values.items():
+            is_stated = key in result.values and key not in result.assumed
+            if is_stated and key not in account.assumed and result.values[key] != value:
+                raise ConfigError(f"{account.places(key)} contradicts {result.places(key)}, on {key}. Make them agree.")
+            if key not in account.assumed:
+                result.values[key] = value
+                result.assumed.pop(key, None)
+            elif key not in result.values:
+                result.assume(key, value, account.assumed[key])
+        result.keys += account.keys
+        result.warnings += account.warnings
+        result.left_open |= account.left_open
+    return result
+
+
+def blanked(base: Config, account: Account, flags: Mapping[str, Any]) -> Config:
+    """The base, without what would mix into a part that the sources state as a whole."""
+    given = {*account.values, *flags}
+    if account.states_model:
+        base = replace(base, model=ModelConfig(**{key: getattr(base.model, key) for key in (*TRAINING_KEYS, *SIZES)}))
+    if "schedule.kind" in account.values:
+        kept = ("warmup_steps", "warmup_share") if "schedule.warmup_steps" in account.left_open else ()
+        base = replace(base, schedule=ScheduleConfig(**{key: getattr(base.schedule, key) for key in kept}))
+    groups = [*RIVALS, ("stages", *LENGTHS)]
+    cleared = {
+        key: value_of(Config(), key) for group in groups if given & set(group) for key in group if key not in given
+    }
+    if {"data.tokenizer", "model.vocab_size"} & set(account.values) and "model.vocab_size" not in given:
+        cleared["model.vocab_size"] = None
+    return override(base, cleared)
+
+
+def checked_values(account: Account) -> None:
+    """Each by itself, so that a bad one is told with its place."""
+    for key, value in account.values.items():
+        if callable(value) or key in PARTS:
+            continue
+        try:
+            account.values[key] = value = value_of(override(Config(), {key: value}), key)
+        except ConfigError as error:
+            raise ConfigError(f"{account.places(key) or 'A default'}: {error}") from None
+        limit = next((limit for start, limit in LARGEST.items() if key.startswith(start)), None)
+        if limit and type(value) is int and value > limit:
+            raise ConfigError(f"{account.places(key)}: {key} would be {value:,}, past the limit of {limit:,}.")
+
+
+def combine(
+    accounts: Sequence[Account], base: Config | None, flags: Mapping[str, Any], devices: int | None
+) -> tuple[Config, Account]:
+    account = merged(accounts)
+    if base and account.assumed.get("data.seq_len"):
+        account.drop("data.seq_len", "")
+    for group in RIVALS:
+        for key in (key for key in group if key not in flags and set(group) & set(flags)):
+            account.drop(key, "A flag takes its place.")
+    checked_values(account)
+    start = blanked(base or Config(), account, flags)
+
+    def plain() -> Config:
+        """Without the values that wait for it."""
+        values = {key: x for key, x in account.values.items() if not (callable(x) or key in PARTS)}
+        return override(override(start, values), flags)
+
+    def build() -> Config:
+        config = plain()
+        known = replace(config, train=replace(config.train, steps=config.train.steps or with_length(config).steps or 1))
+        return override(
+            config, {key: x(known) for key, x in account.values.items() if callable(x) and key not in flags}
+        )
+
+    try:
+        idle = reasons(config := plain())
+        for key in list(account.values):
+            if why := reason_for(key, idle):
+                account.drop(key, why)
+        for note in account.keys:
+            if note.under and (why := reason_for(note.under, idle)):
+                note.status, note.note, note.blocks = "no_effect", why, False
+        account.keys = [note for note in account.keys if ", line" in note.place or note.status != "no_effect"]
+        start = override(start, {key: value_of(Config(), key) for key in idle})
+        settle_batch(account, config, devices, flags)
+        config = fitted(account, build, devices, flags)
+    except ConfigError as error:
+        named = dict.fromkeys(re.findall(r"\b[a-z]+(?:\.\w+)+|stages", str(error)))
+        places = [account.places(key) for key in named if key not in flags and account.places(key)]
+        raise ConfigError(f"{error} The recipe has {' and '.join(places[:3])}." if places else str(error)) from None
+    note_the_rest(account, config, start, flags, "the base's" if base else "jaxlm's default")
+    return config, account
+
+
+def note_the_rest(account: Account, config: Config, start: Config, flags: Mapping[str, Any], whose: str) -> None:
+    keys = [key for key, _ in walk() if ".N." not in key]
+    has_length, idle = config.stages or any(value_of(config, key) for key in LENGTHS), reasons(config)
+    needed = [
+        *(key for key in NEEDED if key != "data.train" or not config.data.mixture),
+        *["train.steps"] * (not has_length),
+    ]
+    for key in keys:
+        is_open = key in account.left_open or key in needed or value_of(start, key) != value_of(Config(), key)
+        if is_open and key not in account.values and not reason_for(key, idle):
+            account.assumed[key] = f"{account.left_open.get(key, 'No source sets it')}, so this is {whose}."
+    account.assumed = {key: why for key, why in account.assumed.items() if key not in flags}
+    for note in (note for note in account.keys if note.status == "mapped" and note.targets):
+        own = [key + " (a flag takes its place)" * (key in flags) for key in dict.fromkeys(note.targets)]
+        note.note = (
+            f"{' and '.join(own)}. {note.note}"
+            if note.note and note.note != " and ".join(note.targets)
+            else " and ".join(own)
+        )
+
+
+def blocking(account: Account, waived: Collection[str]) -> list[str]:
+    """What stops the import. A section's name waives its keys, and a key may be named without its section."""
+
+    def matches(word: str, key: str) -> bool:
+        return f".{plain_key(word)}." in f".{plain_key(key)}."
+
+    blockers = [note for note in account.keys if note.status == "unsupported" and note.blocks]
+    if unused := next((word for word in waived if not any(matches(word, note.key) for note in account.keys)), None):
+        raise ConfigError(
+            f"--waive names {unused}, which no source has.{did_you_mean(unused, [n.key for n in blockers])}"
+        )
+    for note in blockers:
+        if any(matches(word, note.key) for word in waived):
+            note.blocks, note.note = False, f"{note.note} It is waived, so the training differs."
+    return [f"{note.key} at {note.place}: {note.note}" for note in blockers if note.blocks]

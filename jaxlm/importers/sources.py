@@ -1,0 +1,105 @@
+"""Tells from its content which framework a source belongs to, and translates each framework's sources."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config.errors import ConfigError, DataError, did_you_mean
+from jaxlm.config.hub import find_file, is_local
+from jaxlm.config.objectives import IMAGES
+from jaxlm.importers.account import Account, Note, Unsupported
+from jaxlm.importers.arguments import is_script, script_entries
+from jaxlm.importers.deepspeed import DEEPSPEED
+from jaxlm.importers.graphcore import GRAPHCORE
+from jaxlm.importers.hugging_face import read_config
+from jaxlm.importers.interpolation import interpolated
+from jaxlm.importers.megatron import MEGATRON
+from jaxlm.importers.nemo import NEMO
+from jaxlm.importers.neox import NEOX
+from jaxlm.importers.reading import Entry, Node, bare, entries, parsed, plain_key, text_of
+from jaxlm.importers.recipe import Recipe
+from jaxlm.importers.staged import STAGED
+from jaxlm.importers.table import Framework
+
+FRAMEWORKS = (DEEPSPEED, NEOX, MEGATRON, NEMO, GRAPHCORE, STAGED)  # of two that know as many keys, the first wins
+MOST_KEYS = 5000
+LONGEST_ASSUMED = 4096  # the sequence length, for a model that only states its context
+
+
+def locate(source: str) -> Path:
+    is_file_name = source.lower().endswith((".yml", ".yaml", ".txt", ".sh"))
+    if (path := Path(source).expanduser()).is_file():
+        return path
+    if not path.is_dir() and (is_local(source) or is_file_name):
+        neighbours = [each.name for each in path.parent.glob("*")]
+        raise DataError(f"There is no file {source}.{did_you_mean(path.name, neighbours)}")
+    if (file := find_file(source, "config.json", "model")) is None:
+        raise DataError(f"{source} has no config.json. Give a recipe's files, a hub name or a model's folder.")
+    return file
+
+
+def named_recipe(file: Path, nodes: dict[str, Node], name: str | None) -> dict[str, Node] | None:
+    """Graphcore keeps many in one file."""
+    recipes = [key for key, node in nodes.items() if isinstance(node.value, dict) and "layers_per_ipu" in node.value]
+    if recipes and (name or len(recipes) > 1) and name not in recipes:
+        raise ConfigError(f"{file} holds the recipes {', '.join(recipes)}. Choose one with --recipe=NAME.")
+    return nodes[name or recipes[0]].value if recipes else None
+
+
+def known_share(framework: Framework, found: Sequence[Entry]) -> float:
+    return sum(framework.row(framework.rename(plain_key(entry.key))) is not None for entry in found) / len(found)
+
+
+def hugging_face(source: str, file: Path, nodes: dict[str, Node]) -> Account:
+    """An option that we lack is taken out and noted, so that the rest still gets its account."""
+    settings, refused = {key: bare(node) for key, node in nodes.items()}, list[Note]()
+    while True:
+        try:
+            model, account = read_config(settings, file if is_local(source) else source)
+            break
+        except Unsupported as error:
+            if settings.pop(error.key, None) is None:
+                raise
+            refused.append(Note(error.key, "unsupported", error.reason, blocks=True))
+        except (TypeError, AttributeError) as error:
+            raise ConfigError(f"{file} has a value of the wrong kind for transformers: {error}.") from None
+    account.keys += refused
+    for note in account.keys:
+        note.place = f"{file}, line {nodes[note.key].line}"
+    if model.objective != IMAGES:
+        account.assume("data.seq_len", min(model.max_positions, LONGEST_ASSUMED), "The model states only its context.")
+        if not is_local(source) or file.with_name("tokenizer.json").exists():
+            account.assume("data.tokenizer", str(file.parent) if is_local(source) else source, "It is the model's own.")
+    return account
+
+
+def read_sources(sources: Sequence[str], recipe: str | None, flags: Mapping[str, Any]) -> list[Account]:
+    accounts, files, has_recipes = list[Account](), list[list[Entry]](), False
+    for source in sources:
+        text = text_of(file := locate(source))
+        if is_script(text):
+            found = script_entries(file, text)
+        else:
+            nodes = parsed(file, text)
+            if "layers_per_ipu" not in nodes and ("model_type" in nodes or "architectures" in nodes):
+                accounts.append(hugging_face(source, file, nodes))
+                continue
+            chosen = named_recipe(file, nodes, recipe)
+            found, has_recipes = list(entries(file, chosen or nodes)), has_recipes or bool(chosen)
+        if not 0 < len(found) <= MOST_KEYS:
+            raise DataError(f"{file} has {len(found):,} keys, and a recipe has from 1 to {MOST_KEYS:,}.")
+        if max(known_share(framework, found) for framework in FRAMEWORKS) < 0.4:
+            titles = ", ".join(framework.title for framework in FRAMEWORKS)
+            raise ConfigError(f"{file} is not a config of {titles} or Hugging Face: they know few of its keys.")
+        files.append(interpolated(found))
+    if recipe and not has_recipes:
+        raise ConfigError("--recipe chooses among the named recipes of Graphcore's YAML, and no source has any.")
+
+    grouped: dict[Framework, list[Entry]] = {}
+    for found in sorted(
+        files, key=lambda found: not any(plain_key(entry.key).endswith("num_layers") for entry in found)
+    ):
+        # A part of a recipe, such as its paths, goes with the rest of it if it can.
+        shares = {framework: known_share(framework, found) for framework in (*grouped, *FRAMEWORKS)}
+        grouped.setdefault(max(shares, key=shares.__getitem__), []).extend(found)
+    return accounts + [Recipe(framework, found, flags).translated() for framework, found in grouped.items()]
