@@ -14,7 +14,7 @@ from jaxlm.checkpoint.init_from import load_params, with_own_checkpoint, with_so
 from jaxlm.checkpoint.integrity import Note
 from jaxlm.checkpoint.mirror import Mirror
 from jaxlm.checkpoint.recovery import Recovery
-from jaxlm.checkpoint.resume import Changes, flattened
+from jaxlm.checkpoint.resume import Changes
 from jaxlm.checkpoint.retention import saves_regularly
 from jaxlm.checkpoint.run_folder import config_json, unwritable, write_record, write_tokenizer
 from jaxlm.checkpoint.saved import open_model
@@ -23,6 +23,7 @@ from jaxlm.config.devices import on_devices, passes
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.layouts import describe_mesh
 from jaxlm.config.load import checked
+from jaxlm.config.parse import flattened
 from jaxlm.config.safeguards import training_metrics, watched_metrics
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import uses_builtin
@@ -42,6 +43,7 @@ from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
 from jaxlm.step.fp8_scales import init_scaling
 from jaxlm.step.state import Setup, TrainState
+from jaxlm.step.stats import check_dump
 
 log = logging.getLogger("jaxlm")
 
@@ -76,6 +78,7 @@ class Run:
             config = self.changes.config_to_follow()
         self.setup = Setup(config, self.devices)
         require_fit(config, self.hardware)
+        check_dump(self.setup)
 
         sources = open_sources(config, workdir)
         self.batches, self.evaluation = TrainingBatches(sources), Evaluation(sources)
@@ -135,7 +138,9 @@ class Run:
         }
 
     def write_record(self) -> None:
-        write_record(self.workdir, self.config, self.batches.identities, dataclasses.asdict(self.history))
+        size = {"parameters": count_parameters(self.config.model), "flops_per_token": flops_per_token(self.config)}
+        record = {"data": self.batches.identities, "history": dataclasses.asdict(self.history), **size}
+        write_record(self.workdir, self.config, record)
 
     def open_folder(self) -> None:
         try:
@@ -150,12 +155,14 @@ class Run:
         if self.mirror and not self.stored:  # a wrong bucket or key shows now, and not at the first save
             self.mirror.upload_run_files()
 
-    def begin(self) -> jax.stages.Compiled:
-        """Opens the run folder, says what is to come, and returns the train step."""
+    def begin(self) -> None:
+        """Opens the run folder, and says what is to come."""
         if self.changes:
             self.changes.announce(self.config)
         self.peers.first(self.open_folder)
         self.introduce()
+
+    def compile(self) -> jax.stages.Compiled:
         planned = self.config
         self.setup, step = compile_to_fit(
             self.setup, self.hardware, self.chooses_micro_batch, self.first_batch.keys(), self.peers

@@ -7,23 +7,29 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxlm.checkpoint.run_folder import held
+from jaxlm.checkpoint.run_folder import config_json, held
 from jaxlm.config.errors import RunError
+from jaxlm.config.monitoring import has_stats, stats_every
 from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
 from jaxlm.launch import Run
+from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.console import show_messages
 from jaxlm.monitor.metrics_file import MetricsFile
 from jaxlm.monitor.recorder import Fault, Recorder
+from jaxlm.monitor.services import tracker_makers
 from jaxlm.monitor.signals import StopRequests
+from jaxlm.monitor.stats import dump, stats_row
 from jaxlm.monitor.stopping import Stop, Stopper
 from jaxlm.monitor.trace import TraceWindow
+from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.hosts import LOW_BANDWIDTH, all_reduce_bandwidth
 from jaxlm.parallel.peers import Peers
 from jaxlm.plan.fit import advice_if_out_of_memory
 from jaxlm.rollback import roll_back
 from jaxlm.step.replicas import make_replica_check
 from jaxlm.step.state import guard_counts
+from jaxlm.step.stats import StateStats, Stats
 
 log = logging.getLogger("jaxlm")
 
@@ -35,7 +41,7 @@ class Outcome(NamedTuple):
 
 def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -> Outcome:
     show_messages(peers.is_first)
-    with held(workdir, peers):
+    with held(workdir, peers), contextlib.closing(Clock(requests.began)) as clock:
         run = Run(config, workdir, peers)
         if run.start >= run.stop or run.history.ended:
             key = "train.steps" if run.stop == run.config.train.steps else "train.stop_at"
@@ -46,7 +52,11 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
                 run.mirror.start()
         else:
             with advice_if_out_of_memory(run.config, run.hardware):
-                outcome = train_to_the_end(run, requests)
+                outcome = train_to_the_end(run, requests, clock)
+            clock.write()
+            clock.tell()
+            if peers.is_first and not outcome.is_interrupted:
+                report_on(workdir)
         if run.mirror and (failure := run.mirror.finish()):
             behind = f"{failure} The checkpoints in {workdir} are whole; the same command again uploads them."
             if not outcome.is_interrupted:
@@ -55,23 +65,45 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
     return outcome
 
 
-def train_to_the_end(run: Run, requests: StopRequests) -> Outcome:
-    train_step, peers = run.begin(), run.peers
-    file = MetricsFile(run.workdir, run.start if run.stored else None) if peers.is_first else None
-    recorder, stopper = Recorder(run.config, file, run.peak_tokens_per_second()), Stopper(run.config, peers, requests)
+def report_on(workdir: Path) -> None:
+    from jaxlm.report.page import write_report
+
+    try:
+        write_report([workdir], workdir / "report.html")
+    except Exception as error:  # the run itself has succeeded
+        log.warning(f"The report was not written: {error}")
+
+
+def make_recorder(run: Run, clock: Clock) -> Recorder:
+    if not run.peers.is_first:
+        return Recorder(run.config, None, run.peak_tokens_per_second())
+    clock.open(run.workdir)
+    file = MetricsFile(run.workdir, run.start if run.stored else None)
+    trackers = Trackers(tracker_makers(run.config, run.workdir, run.history.run, config_json(run.config)))
+    trackers.go_back(run.start)
+    return Recorder(run.config, file, run.peak_tokens_per_second(), trackers)
+
+
+def train_to_the_end(run: Run, requests: StopRequests, clock: Clock) -> Outcome:
+    run.begin()
+    with clock.counting("compile"):
+        train_step, peers = run.compile(), run.peers
+    recorder, stopper = make_recorder(run, clock), Stopper(run.config, peers, requests)
     with contextlib.closing(recorder):
         peers.moved_on()
         report_start(run, recorder)
         if run.mirror:
             run.mirror.start()
         try:
-            while isinstance(ending := take_steps(run, train_step, recorder, stopper), Fault):
+            while isinstance(ending := take_steps(run, train_step, recorder, stopper, clock), Fault):
+                clock.switch("lost")
                 roll_back(run, ending, recorder)
         except Exception:
             if peers.count == 1:  # with more, the others may never do their part of it
                 with contextlib.suppress(RunError):
                     run.store.wait()
             raise
+        clock.switch("saving")
         run.store.wait()
         peers.moved_on(expect_more=False)
         step = recorder.latest["step"]
@@ -101,11 +133,14 @@ def report_start(run: Run, recorder: Recorder) -> None:
         )
 
 
-def take_steps(run: Run, train_step: jax.stages.Compiled, recorder: Recorder, stopper: Stopper) -> Stop | Fault | None:
+def take_steps(
+    run: Run, train_step: jax.stages.Compiled, recorder: Recorder, stopper: Stopper, clock: Clock
+) -> Stop | Fault | None:
     """From the run's checkpoint to its end, a stop or a fault."""
     config, store, history, peers = run.config, run.store, run.history, run.peers
     stages = {phase.start: phase.name for phase in phases(config)} if config.stages else {}
-    state, differing_replicas = run.first_state(), make_replica_check(run.setup)
+    clock.back_to(run.start)
+    state, differing_replicas, stats = run.first_state(), make_replica_check(run.setup), StateStats(run.setup)
     recorder.begin(run.start, run.stop, guard_counts(state), history.extra_tokens)
     batches = run.batches.prefetched(run.start, run.stop, run.host_rows.place, run.host_rows.rows)
 
@@ -113,24 +148,41 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, recorder: Recorder, st
         return every > 0 and (step % every == 0 or step == config.train.steps)
 
     def evaluate(step: int) -> None:
-        with recorder.paused():
+        with recorder.paused(), clock.counting("evaluation"):
             recorder.evaluation(step, metrics := run.evaluation(state))
         stopper.evaluated(step, metrics, history)
+
+    def save(step: int) -> None:
+        with recorder.paused(), clock.counting("saving"):
+            store.save(step, state, run.note(step))
+        clock.saved(step)
+
+    def measure(step: int, of_step: Stats) -> None:
+        recorder.catch_up()
+        recorder.write({"step": step, **stats_row(config, measured := stats.after(state, of_step))})
+        if peers.is_first:
+            dump(run.workdir, step, measured)
 
     if not run.stored and config.train.init_from and run.evaluation and not history.rollbacks:
         evaluate(0)  # what the run has to improve on
     if not run.stored and (
         0 in config.checkpoint.extra_steps or (config.checkpoint.keep_best and history.best_step == 0)
     ):
-        store.save(0, state, run.note(0))
+        save(0)
     stopper.requests.can_wait = True
     with contextlib.closing(TraceWindow(config.trace, run.workdir)) as trace:
-        for step, batch in enumerate(batches, run.start + 1):
+        for step, batch in enumerate(clock.waiting_for(batches), run.start + 1):
             peers.moved_on()
             trace.before(step, state)
+            if measures := has_stats(config.stats) and step % stats_every(config) == 0:
+                stats.before(state)
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
                 state, metrics = train_step(state, batch)
+            of_step = metrics.pop("stats", {})
+            clock.dispatched(metrics["loss"])
             recorder.dispatched(step, metrics)
+            if measures:
+                measure(step, of_step)
             if name := stages.get(step - 1):
                 recorder.event(step, "stage", f"Stage {name} begins at step {step:,}.", name=name)
             if is_due(step, config.guards.replica_check_every) and (arrays := differing_replicas(state)):
@@ -145,11 +197,11 @@ def take_steps(run: Run, train_step: jax.stages.Compiled, recorder: Recorder, st
                 evaluate(step)
             saves, stop = stopper.decide(step, recorder.latest, history, evaluates)
             if saves:
-                with recorder.paused():
-                    if recorder.fault:  # weights that are known to be bad are never saved
-                        return recorder.fault
-                    history.ended = stop.reason if stop and stop.kind == "ended" else None
-                    store.save(step, state, run.note(step))
+                recorder.catch_up()
+                if recorder.fault:  # weights that are known to be bad are never saved
+                    return recorder.fault
+                history.ended = stop.reason if stop and stop.kind == "ended" else None
+                save(step)
             store.check()
             if stop:
                 return stop

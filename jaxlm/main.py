@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm.cli import eval, export, generate, import_, index, inspect, plan, prepare, search, train, verify
+from jaxlm.cli import eval, export, generate, import_, index, inspect, plan, prepare, report, search, train, verify
 from jaxlm.cli.flags import Parser, split_overrides
 from jaxlm.config.errors import ConfigError, DataError, RunError, exit_status, printable
 
 COMMANDS = {
     module.__name__.rpartition(".")[2].rstrip("_"): module
-    for module in (train, plan, import_, prepare, inspect, eval, generate, export, index, search, verify)
+    for module in (train, plan, import_, prepare, inspect, eval, generate, export, index, search, verify, report)
 }
 
 

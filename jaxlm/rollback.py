@@ -51,6 +51,7 @@ def roll_back(run: Run, fault: Fault, recorder: Recorder) -> None:
         run.store.on_change()
         assert recorder.file
         recorder.file.rewind(target, keep_events=True)
+        recorder.trackers.go_back(target)
 
     run.peers.first(record)
     passed = f", and passing over the data of steps {target + 1:,} to {fault.step:,}" * fault.blames_data

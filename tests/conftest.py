@@ -7,6 +7,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Tiny models spend their time compiling, and this halves it. Processes that tests start run without it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" if os.environ["JAX_PLATFORMS"] == "cpu" else "")
+os.environ["WANDB_MODE"] = "offline"
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
@@ -17,6 +18,12 @@ def own_cache(tmp_path_factory):
 
     os.environ["JAXLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     use_compile_cache()
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    """It takes a second at the end of each run. Processes that tests start still write theirs."""
+    monkeypatch.setattr("jaxlm.loop.report_on", lambda workdir: None)
 
 
 @pytest.fixture(scope="session")

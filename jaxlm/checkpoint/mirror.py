@@ -34,7 +34,7 @@ from jaxlm.config.errors import ConfigError, RunError
 from jaxlm.config.paths import write_whole
 
 RUN_FILES = (
-    *("run.json", "config.json", "metrics.jsonl", "builtin.jsonl"),
+    *("run.json", "config.json", "metrics.jsonl", "time.json", "builtin.jsonl"),
     *(f"{TOKENIZER_FOLDER}/{name}" for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")),
 )
 FIRST_PAUSE, LONGEST_PAUSE, LAST_TRIES = 1.0, 60.0, 3  # seconds between tries, and the tries at a run's end

@@ -2,10 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import Note
@@ -14,6 +12,7 @@ from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.load import checked
 from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS
+from jaxlm.config.parse import flattened
 from jaxlm.config.resolve import phases, resolve
 from jaxlm.config.schema import Config
 from jaxlm.data.batches import TrainingBatches
@@ -37,14 +36,6 @@ KINDS = {
 REORDERS = re.compile(r"(stages\.\d+\.)?data\.|train\.(global_batch|ramp|seed|loss_average)|stages\.\d+\.steps")
 
 log = logging.getLogger("jaxlm")
-
-
-def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in values.items():
-        value = dict(enumerate(value)) if isinstance(value, list) and all(isinstance(x, dict) for x in value) else value
-        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
-    return flat
 
 
 class Changes:

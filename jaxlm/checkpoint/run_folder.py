@@ -29,10 +29,10 @@ def config_json(config: Config) -> dict[str, Any]:
     return json.loads(json.dumps(dataclasses.asdict(config)))
 
 
-def write_record(workdir: Path, config: Config, data: dict[str, str], history: dict[str, Any]) -> None:
+def write_record(workdir: Path, config: Config, record: dict[str, Any]) -> None:
     write_whole(workdir / "config.json", json.dumps(config_json(config), indent=1) + "\n")
     # Relative paths in the config are relative to where the run was started.
-    record = {"format": FORMAT, "started_in": str(Path.cwd()), "data": data, "history": history}
+    record = {"format": FORMAT, "started_in": str(Path.cwd()), **record}
     write_whole(workdir / "run.json", json.dumps(record, indent=1) + "\n")
 
 

@@ -131,3 +131,11 @@ def as_scalar(kind: type, value: Any) -> Any:
     if kind is float:
         return float(number)
     return int(number) if number == int(number) else None
+
+
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        value = dict(enumerate(value)) if isinstance(value, list) and all(isinstance(x, dict) for x in value) else value
+        flat.update(flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    return flat

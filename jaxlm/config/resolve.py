@@ -9,6 +9,7 @@ from jaxlm.config.batch_sizes import batch_sizes, check_ramp
 from jaxlm.config.errors import ConfigError, either
 from jaxlm.config.layouts import check_layout
 from jaxlm.config.model import resolve_model
+from jaxlm.config.monitoring import check_monitoring
 from jaxlm.config.objectives import resolve_objective
 from jaxlm.config.optimizer import resolve_optimizer
 from jaxlm.config.safeguards import check_safeguards
@@ -64,6 +65,7 @@ def resolve(config: Config) -> Config:
         check_layout(config)
     check_tasks(config.eval)
     check_safeguards(config)
+    check_monitoring(config, bool(is_known or not config.train.init_from))
     check_schedule(config)
     config = with_warmup(replace(config, optimizer=resolve_optimizer(config)))
     compiler_overrides(config.compiler.options)

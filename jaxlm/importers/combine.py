@@ -84,14 +84,15 @@ def blanked(base: Config, account: Account, flags: Mapping[str, Any]) -> Config:
 
 
 def checked_values(account: Account) -> None:
-    """Each by itself, so that a bad one is told with its place."""
-    for key, value in account.values.items():
-        if callable(value) or key in PARTS:
-            continue
-        try:
-            account.values[key] = value = value_of(override(Config(), {key: value}), key)
-        except ConfigError as error:
-            raise ConfigError(f"{account.places(key) or 'A default'}: {error}") from None
+    """Gives them our types. A bad one is told with its place."""
+    plain = {key: x for key, x in account.values.items() if not (callable(x) or key in PARTS)}
+    try:
+        config = override(Config(), plain)
+    except ConfigError as error:
+        key = next((key for key in plain if str(error).startswith((f"{key} ", f"{key}."))), "")
+        raise ConfigError(f"{account.places(key) or 'The recipe'}: {error}") from None
+    for key in plain:
+        account.values[key] = value = value_of(config, key)
         limit = next((limit for start, limit in LARGEST.items() if key.startswith(start)), None)
         if limit and type(value) is int and value > limit:
             raise ConfigError(f"{account.places(key)}: {key} would be {value:,}, past the limit of {limit:,}.")

@@ -39,8 +39,13 @@ def settle_batch(account: Account, config: Config, devices: int | None, flags: M
         if passes or not replicas:
             raise ConfigError(f"{account.places('train.global_batch')} contradicts {others}. Make them agree.")
     if total or "train.global_batch" in flags or not (micro or (passes and config.train.micro_batch)):
+        if passes and passes > 1 and not (total or "train.global_batch" in flags):
+            account.warnings.append(
+                f"{account.places('batch.passes')} multiplies a micro-batch that no source gives, so it is left out. "
+                "Give --config.train.micro_batch or --config.train.global_batch."
+            )
         for key in PARTS:
-            account.drop(key, "The global batch is known without it, and jaxlm derives the accumulation.")
+            account.drop(key, "The global batch does not follow from it here, and jaxlm derives the accumulation.")
         return
     if not replicas:
         given = devices or (mesh.data * mesh.expert * model_devices if mesh.data > 0 else None)

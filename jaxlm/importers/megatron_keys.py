@@ -274,43 +274,44 @@ RUN = {
     "nsys_profile_steps mem_profile_steps torch_profile_steps": into("trace.steps", int, 0),
 }
 IDLE = {
-    "apply_query_key_layer_scaling query_key_layer_scaling attention_softmax_in_fp32 fp16_lm_cross_entropy "
-    "moe_router_dtype": idle(PRECISE),
+    "apply_query_key_layer_scaling query_key_layer_scaling attention_softmax_in_fp32 "
+    "fp16_lm_cross_entropy moe_router_dtype": idle(PRECISE),
     "save experiment_dir tensorboard_dir wandb_save_dir": idle("All of a run goes in its --workdir."),
     "exit_signal_handler check_for_nan_in_loss_and_grad": idle("jaxlm always does this."),
     "bias_gelu_fusion bias_activation_fusion": idle("It is a fusion. Megatron's kernel has the tanh form of GELU."),
-    "attention_backend use_flash_attn transformer_impl use_mcore_models use_legacy_models masked_softmax_fusion "
-    "bias_dropout_fusion bias_swiglu_fusion apply_rope_fusion rope_fusion gradient_accumulation_fusion jit_geglu "
-    "cross_entropy_loss_fusion cross_entropy_fusion_impl persist_layer_norm memory_efficient_layer_norm onnx_safe "
-    "use_upstream_linear_layer clone_scatter_output_in_embedding use_cpu_initialization lazy_mpu_init params_dtype "
-    "pipeline_dtype enable_autocast autocast_dtype variable_seq_lengths "
-    "deallocate_pipeline_outputs tp_overlap tp_comm_* async_tensor_model_parallel_allreduce overlap_grad_reduce "
-    "overlap_param_gather align_grad_reduce align_param_gather overlap_p2p_comm overlap_p2p_communication "
-    "apex_overlap_p2p batch_p2p_comm batch_p2p_sync use_ring_exchange_p2p scatter_gather_tensors_in_pipeline standalone_embedding_stage "
-    "distribute_saved_activations DDP_impl ddp_* local_DDP_allreduce_bucket_count use_contiguous_buffers_in_local_ddp distributed_adam_overlap_param_sync "
-    "distributed_adam_overlap_grad_sync empty_unused_memory_level manual_gc manual_gc_interval manual_gc_eval "
-    "num_microbatches_with_partial_activation_checkpoints cpu_offloading_* _cpu_offloading_context moe_grouped_gemm "
-    "moe_token_dispatcher_type moe_permute_fusion moe_layer_recompute moe_pad_expert_input_to_capacity "
-    "fp8_param_gather expert_tensor_parallel_size cp_comm_type finalize_model_grads_func grad_scale_func "
-    "no_sync_func grad_sync_func param_sync_func dummy_step_after_restart calculate_per_token_loss "
-    "create_attention_mask_in_dataloader decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers": idle(
-        SPEED
-    ),
-    "num_workers data_tmpdir data_cache_path data_impl mmap_bin_files mmap_warmup dataloader_type nccl_replicate_data "
-    "preload_training_data data_sharding num_dataset_builder_threads": idle(LOADING),
-    "save_optim save_rng load_rng cp_cmd upload_script dp_ckpt_save_strategy load_local_checkpoint use_tensorizer "
-    "nccl_replicate_checkpoint delete_local_checkpoint_after_load override_unset_args_from_checkpoint "
-    "use_checkpoint_args exit_on_missing_checkpoint async_save use_persistent_ckpt_worker "
-    "auto_detect_ckpt_format ckpt_format use_dist_ckpt ckpt_fully_parallel_save ckpt_fully_parallel_load "
-    "ckpt_assume_constant_structure dist_ckpt_*": idle(SAVING),
-    "sync_timer cuda_event_timer timers barrier_with_L1_time table_logging table_log_name wandb_rank_0 verbose "
-    "verbose_level log_refinery_tag log_full_loss log_all_ranks log_ep0_tp0_ranks log_pp_ranks log_throughput "
-    "log_progress timing_log_level timing_log_option tensorboard_log_interval tensorboard_queue_size profile_ranks "
-    "log_timers_to_tensorboard log_validation_ppl_to_tensorboard log_world_size_to_tensorboard use_pytorch_profiler "
-    "log_loss_scale_to_tensorboard log_batch_size_to_tensorboard enable_one_logger "
-    "one_logger_* logging_level METRICS": idle(LOGS),
-    "distributed_backend distributed_store pg_init_parallel local_rank nccl_communicator_config_path adlr_autoresume "
-    "adlr_autoresume_interval master_addr master_port node_rank rdzv_* hydra.* env.* "
+    "attention_backend use_flash_attn transformer_impl use_mcore_models use_legacy_models "
+    "masked_softmax_fusion bias_dropout_fusion bias_swiglu_fusion apply_rope_fusion rope_fusion "
+    "gradient_accumulation_fusion jit_geglu cross_entropy_loss_fusion cross_entropy_fusion_impl "
+    "persist_layer_norm memory_efficient_layer_norm onnx_safe use_upstream_linear_layer "
+    "clone_scatter_output_in_embedding use_cpu_initialization lazy_mpu_init params_dtype pipeline_dtype "
+    "enable_autocast autocast_dtype variable_seq_lengths deallocate_pipeline_outputs tp_overlap tp_comm_* "
+    "async_tensor_model_parallel_allreduce overlap_grad_reduce overlap_param_gather align_grad_reduce "
+    "align_param_gather overlap_p2p_comm overlap_p2p_communication apex_overlap_p2p batch_p2p_comm "
+    "batch_p2p_sync use_ring_exchange_p2p scatter_gather_tensors_in_pipeline standalone_embedding_stage "
+    "distribute_saved_activations DDP_impl ddp_* local_DDP_allreduce_bucket_count "
+    "use_contiguous_buffers_in_local_ddp distributed_adam_overlap_param_sync "
+    "distributed_adam_overlap_grad_sync empty_unused_memory_level manual_gc manual_gc_interval "
+    "manual_gc_eval num_microbatches_with_partial_activation_checkpoints cpu_offloading_* "
+    "_cpu_offloading_context moe_grouped_gemm moe_token_dispatcher_type moe_permute_fusion "
+    "moe_layer_recompute moe_pad_expert_input_to_capacity fp8_param_gather expert_tensor_parallel_size "
+    "cp_comm_type finalize_model_grads_func grad_scale_func no_sync_func grad_sync_func param_sync_func "
+    "dummy_step_after_restart calculate_per_token_loss create_attention_mask_in_dataloader "
+    "decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers": idle(SPEED),
+    "num_workers data_tmpdir data_cache_path data_impl mmap_bin_files mmap_warmup dataloader_type "
+    "nccl_replicate_data preload_training_data data_sharding num_dataset_builder_threads": idle(LOADING),
+    "save_optim save_rng load_rng cp_cmd upload_script dp_ckpt_save_strategy load_local_checkpoint "
+    "use_tensorizer nccl_replicate_checkpoint delete_local_checkpoint_after_load "
+    "override_unset_args_from_checkpoint use_checkpoint_args exit_on_missing_checkpoint async_save "
+    "use_persistent_ckpt_worker auto_detect_ckpt_format ckpt_format use_dist_ckpt "
+    "ckpt_fully_parallel_save ckpt_fully_parallel_load ckpt_assume_constant_structure dist_ckpt_*": idle(SAVING),
+    "sync_timer cuda_event_timer timers barrier_with_L1_time table_logging table_log_name wandb_rank_0 "
+    "verbose verbose_level log_refinery_tag log_full_loss log_all_ranks log_ep0_tp0_ranks log_pp_ranks "
+    "log_throughput log_progress timing_log_level timing_log_option tensorboard_log_interval "
+    "tensorboard_queue_size profile_ranks log_timers_to_tensorboard log_validation_ppl_to_tensorboard "
+    "log_world_size_to_tensorboard use_pytorch_profiler log_loss_scale_to_tensorboard "
+    "log_batch_size_to_tensorboard enable_one_logger one_logger_* logging_level METRICS": idle(LOGS),
+    "distributed_backend distributed_store pg_init_parallel local_rank nccl_communicator_config_path "
+    "adlr_autoresume adlr_autoresume_interval master_addr master_port node_rank rdzv_* hydra.* env.* "
     "ENV_VARS.* TEST_TYPE LAUNCHER": idle(LAUNCH),
     "inference_batch_times_seqlen_threshold": idle(INFERENCE),
 }

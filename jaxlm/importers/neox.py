@@ -182,6 +182,8 @@ def blocks(r: Recipe) -> None:
     r.set("model.norm_eps", r[eps], eps)
     if any(uses_init_std(str(r[name])) for name in ("init_method", "output_layer_init_method")):
         r.set("model.init_std", r["init_method_std"], "init_method_std")
+    if r["init_method"] == r["output_layer_init_method"] and "model.output_init" in r.account.values:
+        r.account.values["model.output_init"] = None
     r.set("model.moe.aux_weight", 0.0)
     r.set("model.moe.normalize", False)
 

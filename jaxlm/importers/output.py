@@ -22,25 +22,26 @@ def changed(section: Any) -> Iterator[tuple[str, Any]]:
             yield field.name, getattr(section, field.name)
 
 
-def call(start: str, items: list[tuple[str, Any]], room: int, end: str = ")") -> str:
+def call(start: str, items: list[tuple[str, Any]], room: int, used: int = 0, end: str = ")") -> str:
     """On one line if it fits, and otherwise with a line for each item. An item is its prefix and its value."""
     line = start + ", ".join(prefix + literal(value, 10**9) for prefix, value in items) + end
-    if len(line) <= room:
+    if used + len(line) <= room:
         return line
-    lines = (f"{prefix}{literal(value, room - len(INDENT + prefix) - 1)}," for prefix, value in items)
+    lines = (f"{prefix}{literal(value, room - len(INDENT), len(prefix) + 1)}," for prefix, value in items)
     return f"{start}\n{textwrap.indent(chr(10).join(lines), INDENT)}\n)"
 
 
-def literal(value: Any, room: int) -> str:
+def literal(value: Any, room: int, used: int = 0) -> str:
+    """`used` is what else stands on its first line."""
     if isinstance(value, str):
-        if len(quoted(value)) <= room or len(value) < 2:
+        if used + len(quoted(value)) <= room or len(value) < 2:
             return quoted(value)
         size = max(60 * len(value) // len(quoted(value)), 1)
         return "(\n" + "".join(f"{INDENT}{quoted(value[i : i + size])}\n" for i in range(0, len(value), size)) + ")"
     if isinstance(value, tuple):
-        return call("(", [("", each) for each in value], room, ",)" if len(value) == 1 else ")")
+        return call("(", [("", each) for each in value], room, used, ",)" if len(value) == 1 else ")")
     if dataclasses.is_dataclass(value):
-        return call("dict(", [(f"{key}=", each) for key, each in changed(value)], room)
+        return call("dict(", [(f"{key}=", each) for key, each in changed(value)], room, used)
     return f"{value:_}" if type(value) is int and value >= 10_000 else repr(value).replace("e+", "e")
 
 
@@ -57,13 +58,13 @@ def statements(section: Any, name: str) -> Iterator[str]:
         if dataclasses.is_dataclass(value):
             yield from statements(value, f"{name}.{key}")
         elif key not in together:
-            yield f"{name}.{key} = {literal(value, room - len(f'{name}.{key} = '))}"
+            yield f"{name}.{key} = {literal(value, room, len(f'{name}.{key} = '))}"
 
 
 def as_python(config: Config, origin: str) -> str:
     title = "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "?" for c in origin)[-90:]
     body = "\n".join(["config = jaxlm.default_config()", *statements(config, "config"), "return config"])
     return (
-        f'"""Imported from {title}."""\n\nfrom ml_collections import ConfigDict\n\nimport jaxlm\n\n\n'
-        f"def get_config() -> ConfigDict:\n{textwrap.indent(body, INDENT)}\n"
+        f'"""Imported from {title}."""\n\nfrom typing import Any\n\nimport jaxlm\n\n\n'
+        f"def get_config() -> Any:\n{textwrap.indent(body, INDENT)}\n"
     )

@@ -2,13 +2,13 @@
 
 from jaxlm.config import objectives, optimizer
 from jaxlm.config.errors import either
+from jaxlm.config.monitoring import has_stats
 from jaxlm.config.schema import Config
 
 
 def reasons(config: Config) -> dict[str, str]:
     """For each key or section that does not matter, why."""
     model, schedule, stats = config.model, config.schedule, config.stats
-    has_stats = any(value for key, value in vars(stats).items() if key not in ("every", "by_tensor"))
     is_dense = not model.moe.experts
     off = {
         "model.moe mesh.expert stats.routing": (is_dense, "The model has no experts."),
@@ -28,7 +28,7 @@ def reasons(config: Config) -> dict[str, str]:
             "The rate has no decay to a floor.",
         ),
         "trackers.wandb": (not config.trackers.wandb.project, "Weights & Biases is off."),
-        "stats.every": (not has_stats, "No statistics are asked for."),
+        "stats.every": (not has_stats(stats), "No statistics are asked for."),
         "eval.tasks": (not config.eval.every, "The run does not evaluate."),
     }
     found = {key: why for keys, (holds, why) in off.items() if holds for key in keys.split()}

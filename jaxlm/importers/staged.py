@@ -149,6 +149,8 @@ def stages(r: Recipe) -> None:
                 (stage["schedule"] if key.startswith("schedule") else stage)[key.partition(".")[2]] = value
         result.append(stage)
     if result:
+        if common.get("train.steps") == sum(stage["steps"] for stage in result):
+            r.account.drop("train.steps", "The stages add up to it.")
         r.set("stages", tuple(result), *(n for n in r.entries if n.startswith(STAGE[:-2]) and "description" not in n))
 
 

@@ -13,6 +13,7 @@ from jaxlm.config.batch_sizes import batch_sizes, is_ramped
 from jaxlm.config.schema import Config
 from jaxlm.monitor.console import RunConsole
 from jaxlm.monitor.metrics_file import MetricsFile
+from jaxlm.monitor.trackers import Trackers
 
 log = logging.getLogger("jaxlm")
 
@@ -27,13 +28,20 @@ class Fault(NamedTuple):
 
 
 class Recorder:
-    """`file` is None on every process but the first."""
+    """Only the first process has a `file` and trackers."""
 
-    def __init__(self, config: Config, file: MetricsFile | None, peak_tokens_per_second: float | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        file: MetricsFile | None,
+        peak_tokens_per_second: float | None,
+        trackers: Trackers | None = None,
+    ) -> None:
         self.config, self.file, self.peak = config, file, peak_tokens_per_second
         self.sizes, self.stop = batch_sizes(config.train), config.train.steps
         self.console = RunConsole(config.train.steps)
         self.latest: dict[str, Any] = {}
+        self.trackers = trackers or Trackers({})
 
     def begin(self, step: int, stop: int, counts: Mapping[str, int], extra_tokens: int = 0) -> None:
         """At the start and after a rollback. `counts` are the guards' so far."""
@@ -46,6 +54,7 @@ class Recorder:
     def write(self, row: Mapping[str, Any]) -> None:
         if self.file:
             self.file.write(row)
+        self.trackers.log(row)
 
     def dispatched(self, step: int, metrics: Mapping[str, jax.Array]) -> None:
         """Takes the metrics of a step that may still be running, and reads those of the step before."""
@@ -116,3 +125,4 @@ class Recorder:
 
     def close(self) -> None:
         self.console.close()
+        self.trackers.close()

@@ -1,11 +1,12 @@
 """The train step and the evaluation step. Both are pure, and neither waits for the host."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import lax
 
 from jaxlm.config.schema import ModelConfig
 from jaxlm.objectives.base import Batch
@@ -16,8 +17,9 @@ from jaxlm.optim.schedule import rate_schedule
 from jaxlm.step.fp8_scales import update_scaling
 from jaxlm.step.passes import batch_gradients, batch_loss, normalised
 from jaxlm.step.state import Setup, TrainState
+from jaxlm.step.stats import step_stats
 
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]
 TrainStep = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 EvalStep = Callable[[TrainState, Batch], Metrics]
 
@@ -49,7 +51,7 @@ def make_train_step(setup: Setup) -> TrainStep:
         params, opt_state = optax.tree.where(accepted, updated, (state.params, moments))
         scaler = update_scaler(config.precision, state.scaler, finite)
 
-        metrics = {
+        metrics: Metrics = {
             "loss": losses.cross_entropy,
             "lr": rate(state.step) * guard.rate_factor,
             "grad_norm": grad_norm,
@@ -65,6 +67,8 @@ def make_train_step(setup: Setup) -> TrainStep:
             metrics["z_loss"] = losses.total - losses.cross_entropy
         if losses.routing:
             metrics |= routing_metrics(config.model, losses.routing)
+        if stats := step_stats(config, state.step, grads, losses.routing):
+            metrics["stats"] = stats
         fp8 = state.fp8 and update_scaling(config.precision.fp8_scaling, state.fp8, maxima, state.step)
         state = TrainState(
             state.step + 1, params, opt_state, scaler, judged, optax.tree.where(accepted, fp8, state.fp8)

@@ -1,0 +1,108 @@
+"""A report's charts, in Bokeh. Users' text reaches them only as data, which Bokeh shows as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from bokeh.models import ColumnDataSource, HoverTool, NumeralTickFormatter, Range1d
+from bokeh.palettes import Category10_10
+from bokeh.plotting import figure
+
+from jaxlm.report.ladder import Fit
+from jaxlm.report.runs import RunLog
+
+POINTS, MARKS = 3000, 200  # on one chart: shared among its runs, and for each kind of event in a run
+TITLES = {
+    "loss": "Loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+    "mfu": "MFU",
+    "moe_max_load": "Load of the busiest expert",
+    "eval_loss": "Held-out loss",
+}
+# Each kind of event: its name, its colour, and its marker with the character that looks like it.
+EVENTS = {
+    "stage": ("stage", "#555555", "diamond", "\u25c6"),
+    "skip": ("skipped update", "#e6a100", "x", "\u2715"),
+    "rollback": ("rollback", "#d62728", "inverted_triangle", "\u25bc"),
+    "resume": ("restart", "#7b3fbf", "square", "\u25a0"),
+}
+
+
+def colour(number: int) -> str:
+    return Category10_10[number % 10]
+
+
+def blank(x_label: str, height: int = 240, **options: Any) -> Any:
+    tools = "xpan,box_zoom,xwheel_zoom,reset"
+    chart: Any = figure(height=height, sizing_mode="stretch_width", tools=tools, active_drag="box_zoom", **options)
+    chart.toolbar.logo, chart.toolbar.autohide, chart.outline_line_color = None, True, None
+    chart.xaxis.axis_label, chart.axis.axis_label_text_font_style = x_label, "normal"
+    chart.axis.minor_tick_line_color, chart.grid.grid_line_color = None, "#eeeeee"
+    return chart
+
+
+def mark_events(chart: Any, run: RunLog, key: str) -> None:
+    """On the curve. All but skips also get a line from top to bottom."""
+    curve = run.series[key].finite()
+    for kind, (name, ink, marker, _) in EVENTS.items():
+        events = [event for event in run.events if event["event"] == kind]
+        if not (events := events[:: -(-len(events) // MARKS) or 1]) or not len(curve.steps):
+            continue
+        steps = [event["step"] for event in events]
+        notes = [f"{name}: {event.get('name') or event.get('reason') or run.name}" for event in events]
+        source = ColumnDataSource(dict(x=steps, y=np.interp(steps, *curve), note=notes))
+        if kind != "skip":
+            chart.vspan(x=steps, line_color=ink, line_dash="dashed", line_alpha=0.5)
+        if key == "loss":
+            marks = chart.scatter("x", "y", source=source, marker=marker, size=10, color=ink, line_width=2)
+            chart.add_tools(HoverTool(renderers=[marks], tooltips="step @x{0,0}, @note", visible=False))
+
+
+def curves(runs: Sequence[RunLog], key: str, steps: Range1d) -> Any:
+    chart, lines = blank("step", 340 if key == "loss" else 240, x_range=steps), []
+    chart.xaxis.formatter = NumeralTickFormatter(format="0,0")
+    for number, run in enumerate(runs):
+        for name, size in ((key, 0), *[("eval_loss", 7)] * (key == "loss")):
+            if name in run.series:
+                x, y = run.series[name].thinned(max(POINTS // len(runs), 100))
+                source = ColumnDataSource(dict(x=x.astype(np.int32), y=y.clip(-1e38, 1e38).astype(np.float32)))
+                style = dict(source=source, color=colour(number), name=run.name + " (held out)" * bool(size))
+                if size or len(x) < 3 or name.startswith(("eval_", "tasks/")):
+                    lines.append(chart.scatter("x", "y", size=size or 5, **style, fill_alpha=0.3))
+                if not size:
+                    lines.append(chart.line("x", "y", line_width=1.5, **style))
+        if key in run.series and key in TITLES:
+            mark_events(chart, run, key)
+    if key in ("tokens_per_second", "mfu", "lr"):
+        chart.y_range.start = 0
+    if key == "tokens_per_second":
+        chart.yaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+    chart.add_tools(
+        HoverTool(renderers=lines, tooltips=[("run", "$name"), ("step", "@x{0,0}"), ("value", "@y")], visible=False)
+    )
+    return chart
+
+
+def time_charts(runs: Sequence[RunLog]) -> dict[str, Any]:
+    """By their titles. They zoom together."""
+    found = dict.fromkeys(key for run in runs for key in run.series if key != "tokens")
+    last = max(1, *(run.step for run in runs))
+    steps = Range1d(start=-0.01 * last, end=1.02 * last)
+    return {
+        TITLES.get(key, key.replace("eval_", "Held-out ").replace("_", " ")): curves(runs, key, steps) for key in found
+    }
+
+
+def ladder_charts(runs: Sequence[RunLog], fit: Fit) -> dict[str, Any]:
+    columns = dict(x=fit.compute, loss=fit.losses, residual=fit.residuals, run=[run.name for run in runs])
+    charts = {"loss": blank("FLOPs", x_axis_type="log"), "residual": blank("FLOPs", x_axis_type="log")}
+    along = np.geomspace(fit.compute.min() / 1.3, fit.compute.max() * 1.3)
+    charts["loss"].line(along, fit.at(along), color="#555555", line_dash="dashed")
+    charts["residual"].line(along, 0 * along, color="#555555", line_dash="dashed")
+    for key, chart in charts.items():
+        source = ColumnDataSource(columns | {"ink": [colour(number) for number in range(len(runs))]})
+        points = chart.scatter("x", key, source=source, size=10, color="ink")
+        chart.add_tools(HoverTool(renderers=[points], tooltips=[("run", "@run"), (key, f"@{key}")], visible=False))
+    return {"Loss against compute": charts["loss"], "Residuals: loss less the fit": charts["residual"]}

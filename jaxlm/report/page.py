@@ -1,0 +1,106 @@
+"""Puts a report together as one file, with Bokeh's script inside it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from bokeh.embed import components
+from bokeh.resources import Resources
+
+from jaxlm.config.errors import DataError
+from jaxlm.config.paths import write_whole
+from jaxlm.report.charts import EVENTS, colour, ladder_charts, time_charts
+from jaxlm.report.ladder import fit_ladder
+from jaxlm.report.runs import RunLog, read_run
+
+TIME_COLOURS = {
+    "steps": "#2e8b57",
+    "data_wait": "#e6a100",
+    "evaluation": "#1f77b4",
+    "saving": "#7b3fbf",
+    "compile": "#8c8c8c",
+    "start_up": "#c4c4c4",
+    "lost": "#d62728",
+}
+LISTED_EVENTS = 200
+
+
+def seconds_text(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def summary(run: RunLog) -> dict[str, str]:
+    def shown(value: Any, form: str) -> str:
+        return format(value, form) if isinstance(value, int | float) else "\u2013"
+
+    speed = run.series["tokens_per_second"].finite().values if "tokens_per_second" in run.series else np.zeros(0)
+    counts = {name: sum(event["event"] == kind for event in run.events) for kind, (name, *_) in EVENTS.items()}
+    return {
+        "Steps": f"{run.step:,} of {shown(run.config.get('train.steps'), ',')}",
+        "Loss": shown(run.last("loss"), ".4f"),
+        "Held-out loss": shown(run.last("eval_loss"), ".4f"),
+        "Parameters": shown(run.record.get("parameters"), ","),
+        "Tokens": shown(run.last("tokens"), ",.0f"),
+        "Median tokens/s": shown(float(np.median(speed)) if len(speed) else None, ",.0f"),
+        **{f"{name.capitalize()}s": f"{count:,}" for name, count in counts.items() if name != "stage"},
+    }
+
+
+def time_bar(run: RunLog) -> list[dict[str, Any]]:
+    seconds = {part: x for part in TIME_COLOURS if isinstance(x := run.seconds.get(part), int | float) and x > 0}
+    return [
+        dict(name=part.replace("_", " "), ink=TIME_COLOURS[part], share=x / sum(seconds.values()), text=seconds_text(x))
+        for part, x in seconds.items()
+    ]
+
+
+def names_for(folders: Sequence[Path]) -> list[str]:
+    """As short as tells them apart."""
+    paths = [folder.resolve() for folder in folders]
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    return [str(path.relative_to(Path(os.path.commonpath(paths)).parent)) for path in paths]
+
+
+def write_report(folders: Sequence[Path], out: Path) -> None:
+    runs = [read_run(folder, name) for folder, name in zip(folders, names_for(folders), strict=True)]
+    fit, keys = fit_ladder(runs), dict.fromkeys(key for run in runs for key in run.config)
+    settings = {key: [str(run.config.get(key, "")) for run in runs] for key in keys}
+    charts = {"curves": time_charts(runs), "ladder": ladder_charts(runs, fit) if fit else {}}
+    everything = charts["curves"] | charts["ladder"]
+    script, places = components(everything) if everything else ("", {})
+    template = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+    page = template.render(
+        runs=[
+            dict(
+                name=run.name,
+                ink=colour(i),
+                summary=summary(run),
+                time=time_bar(run),
+                events=run.events[-LISTED_EVENTS:],
+                count=len(run.events),
+            )
+            for i, run in enumerate(runs)
+        ],
+        marks=[mark for kind, mark in EVENTS.items() if any(e["event"] == kind for run in runs for e in run.events)],
+        charts={part: {title: places[title] for title in each} for part, each in charts.items()},
+        script=script,
+        fit=fit,
+        settings=settings,
+        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+        bokeh="\n".join(Resources(mode="inline", components=["bokeh"], log_level="warn").js_raw),
+    )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(out, page.encode(errors="replace"))
+    except OSError as error:
+        raise DataError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None

@@ -1,0 +1,83 @@
+"""Statistics on demand. The step makes those of the gradients, under a condition; the rest come from the state."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.monitoring import stats_every
+from jaxlm.config.schema import Config
+from jaxlm.model.params import Params
+from jaxlm.ops.routing import Routing
+from jaxlm.parallel.mesh import replicated
+from jaxlm.step.state import Setup, TrainState
+
+Stats = dict[str, Any]  # each kind of figure, by the names of the parameters
+
+
+def squares(arrays: Params) -> Params:
+    return {name: jnp.sum(jnp.square(x.astype(jnp.float32))) for name, x in arrays.items()}
+
+
+def to_dump(config: Config, arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in arrays.items() if config.stats.dump and re.search(config.stats.dump, name)}
+
+
+def check_dump(setup: Setup) -> None:
+    if (pattern := setup.config.stats.dump) and not to_dump(setup.config, setup.layout.shapes):
+        raise ConfigError(
+            f"stats.dump ({pattern!r}) matches no parameter. Their names are like layers.0.mlp.up.weight."
+        )
+
+
+def step_stats(config: Config, step: Array, grads: Params, routing: Routing | None) -> Stats:
+    """They are zeros unless the step is one that logs them. `step` counts those taken before it."""
+
+    def measure() -> Stats:
+        zeros = {name: jnp.sum(x == 0, dtype=jnp.float32) for name, x in grads.items() if config.stats.zeros}
+        norms = squares(grads) if config.stats.gradients else {}
+        return {"gradients": norms, "zeros": zeros, "dump": to_dump(config, grads)}
+
+    def nothing() -> Stats:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(measure))
+
+    wanted = config.stats.gradients or config.stats.zeros or config.stats.dump
+    stats = lax.cond((step + 1) % stats_every(config) == 0, measure, nothing) if wanted else {}
+    return stats | ({"routing": routing.shares} if routing and config.stats.routing else {})
+
+
+class StateStats:
+    """Call `before` ahead of a step that logs, and `after` behind it."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.old = setup, Params()
+        self.measured = jax.jit(self.measure, out_shardings=replicated(setup.mesh))
+
+    def before(self, state: TrainState) -> None:
+        """The step overwrites the weights, so their change needs a copy."""
+        self.old = jax.tree.map(jnp.copy, state.params) if self.setup.config.stats.updates else {}
+
+    def measure(self, state: TrainState, old: Params, of_step: Stats) -> Stats:
+        config, moments = self.setup.config, state.opt_state["direction"]._asdict()
+        stats = of_step | {"updates": squares({name: state.params[name] - x for name, x in old.items()})}
+        stats |= {
+            "weights": squares(state.params) if config.stats.weights else {},
+            "dumped": to_dump(config, state.params),
+        }
+        for name in ("mu", "nu", "momentum") if config.stats.optimizer else ():
+            on_device = (
+                jax.device_put(moments[name], jax.memory.Space.Device)
+                if config.train.offload_optimizer
+                else moments[name]
+            )
+            stats[f"optimizer_{name}"] = squares(on_device)
+        if state.fp8 and config.stats.fp8:
+            stats["fp8"] = dict(zip(self.setup.layout.products, state.fp8.scales, strict=True))
+        return stats
+
+    def after(self, state: TrainState, of_step: Stats) -> Stats:
+        old, self.old = self.old, {}
+        return jax.device_get(self.measured(state, old, of_step))
