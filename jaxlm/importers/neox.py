@@ -263,6 +263,8 @@ def derive(r: Recipe) -> None:
     blocks(r)
     mlp(r)
     deepspeed.precision(r, r.choose("precision", deepspeed.TYPES), "precision")
+    if "precision" in r:
+        r.ignore("precision says the same.", "fp16.enabled", "bf16.enabled")
     deepspeed.optimizer(r)
     schedule(r)
     data_and_run(r)

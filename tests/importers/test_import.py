@@ -88,9 +88,9 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\
         (SAMPLES["graphcore"], "holds the recipes base, longer"),
         ("lr: !!python/object/apply:os.system [echo]", "builds no objects"),
         (BOMB, "expands past the limit"),
-        ("a: " + "[" * 100_000, "nested past the limit"),
+        ("a: " + "[" * 99 + "]" * 99, "nested past the limit"),
         ("#" * 2**21, "limit of 1 MiB"),
-        ('{"name": "a package", "version": 2}', "is not a config of"),
+        ('{"name": "a package", "version": 2, "main": "a.js"}', "is not a config of"),
     ],
     ids=range(14),
 )
