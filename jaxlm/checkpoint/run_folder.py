@@ -83,6 +83,8 @@ def locked(folder: Path, refusal: str) -> Iterator[None]:
 def held(workdir: Path, peers: Peers | None = None) -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it. If nothing gets written there, it is removed again."""
     peers = peers or Peers()
+    if "\\" in str(workdir.resolve()):
+        raise DataError(f"The path of {workdir} has a backslash, and Orbax cannot save there. Give another --workdir.")
     with contextlib.ExitStack() as stack:
         if peers.is_first:
             try:

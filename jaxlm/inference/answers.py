@@ -29,7 +29,8 @@ def candidates(windows: QuestionWindows, index: int, logits: np.ndarray) -> Cand
 def predict(predictor: Predictor, windows: QuestionWindows, numbers: Collection[int]) -> dict[str, Candidates]:
     """For those of the questions, by their ids."""
     indices = [i for i, window in enumerate(windows.windows) if window.question in numbers]
-    found = collections.defaultdict[str, Candidates](list)
+    indices.sort(key=lambda i: windows.windows[i].end - windows.windows[i].start)  # so that a pass has little padding
+    found = {question.id: Candidates() for i, question in enumerate(windows.questions) if i in numbers}
     for index, logits in zip(indices, predictor(map(windows.__getitem__, indices)), strict=True):
         each = found[windows.questions[windows.windows[index].question].id]
         ranked = sorted([*each, *candidates(windows, index, logits)], key=lambda pair: -pair[1])

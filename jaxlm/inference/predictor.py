@@ -10,12 +10,20 @@ import numpy as np
 from jaxlm.config.load import override
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, DataConfig
-from jaxlm.data.batches import stack
+from jaxlm.data.batches import HostBatch, stack
 from jaxlm.data.samples import Sample
 from jaxlm.inference.engine import Engine
 from jaxlm.inference.scoring import PASS_TOKENS
 from jaxlm.objectives.registry import OBJECTIVES
 from jaxlm.parallel.mesh import BATCH_SPEC
+
+LENGTH_STEP = 128  # few lengths, and so few compiles
+
+
+def trimmed(batch: HostBatch) -> HostBatch:
+    """Without most of the padding that all the rows share."""
+    length = -(-int(batch["lengths"].max()) // LENGTH_STEP) * LENGTH_STEP if "lengths" in batch else None
+    return {name: x[:, :length] if name in ("inputs", "token_types") else x for name, x in batch.items()}
 
 
 class Predictor:
@@ -35,5 +43,5 @@ class Predictor:
         """One result for each."""
         samples = iter(samples)
         while group := list(itertools.islice(samples, self.rows)):
-            results = self.function(self.engine.weights, self.engine.by_rows(stack(group, self.rows)))
+            results = self.function(self.engine.weights, self.engine.by_rows(trimmed(stack(group, self.rows))))
             yield from np.asarray(results)[: len(group)]

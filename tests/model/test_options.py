@@ -125,7 +125,7 @@ def test_each_option_and_optimizer_on_eight_devices_matches_one(name, optimizer,
     alone, split = with_options(name, **common), with_options(name, **common, mesh=mesh)
     batches = [random_batch(alone, seed) for seed in range(3)]
     (expected, wanted), (state, history) = take_steps(alone, batches), take_steps(split, batches, 8)
-    assert [x["grad_norm"] for x in history] == pytest.approx([x["grad_norm"] for x in wanted], rel=1e-5)
+    assert [float(x["grad_norm"]) for x in history] == pytest.approx([float(x["grad_norm"]) for x in wanted], rel=1e-5)
     for key, value in state.params.items():
         np.testing.assert_allclose(value, expected.params[key], rtol=0, atol=5e-6, err_msg=key)
 
@@ -182,4 +182,4 @@ def test_mup_passes_a_coordinate_check_that_the_plain_init_fails():
         return [float(np.std(after - before)) for before, after in pairs]
 
     steady, plain = (np.array([change(width, mup) for width in (32, 128, 512)]) for mup in (dict(base_width=32), {}))
-    assert (steady.max(0) / steady.min(0) < 2).all() and (plain[-1] / plain[0] > 5).all()
+    assert (steady.max(0) / steady.min(0) < 2).all() and (plain[-1] / plain[0] > 5).all(), (steady, plain)

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxlm.config.load import checked
+from jaxlm.monitor.console import show_messages
 from jaxlm.monitor.metrics_file import MetricsFile
 from jaxlm.monitor.recorder import Recorder
 from tests.helpers import rows, tiny
@@ -25,6 +26,7 @@ def test_rows_come_a_step_late_with_exact_counts_and_valid_json(tmp_path):
 def test_a_terminal_gets_a_bar_with_loss_speed_mfu_and_time_left(tmp_path, monkeypatch, capsys):
     for name, value in dict(TTY_COMPATIBLE="1", TERM="xterm", COLUMNS="120").items():
         monkeypatch.setenv(name, value)
+    show_messages()
     recorder = Recorder(checked(tiny()), MetricsFile(tmp_path, None), peak_tokens_per_second=1e12)
     recorder.begin(0, 6, {})
     recorder.dispatched(1, METRICS)

@@ -133,7 +133,7 @@ def test_a_missing_wandb_key_is_noticed(tmp_path, monkeypatch):
 def test_a_real_prometheus_scrapes_a_live_run_and_wandb_records_it(tmp_path, monkeypatch):
     if not shutil.which("prometheus"):
         pytest.skip("needs the prometheus server")
-    ours, theirs, workdir, answers = free_port(), free_port(), tmp_path / 'a "run"\\', []
+    ours, theirs, workdir, answers = free_port(), free_port(), tmp_path / 'a "run"}', []
     job = {"job_name": "run", "scrape_interval": "200ms", "static_configs": [{"targets": [f"127.0.0.1:{ours}"]}]}
     (tmp_path / "p.yml").write_text(json.dumps({"scrape_configs": [job]}))
     flags = [

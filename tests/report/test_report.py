@@ -54,7 +54,7 @@ def in_browser(page, width):
     flags += [f"--window-size={width},900", f"--user-data-dir={page.parent}/profile"]
     result = subprocess.run(["chromium", *flags, copy.as_uri()], capture_output=True, text=True, timeout=120)
     return re.search(r"<title>(.*?)</title>", result.stdout)[1], [
-        x for x in result.stderr.splitlines() if ":CONSOLE" in x
+        x for x in result.stderr.splitlines() if ":CONSOLE" in x and "setting log level" not in x
     ]
 
 
