@@ -4,23 +4,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: quickstart test test-slow test-h100 test-oracle gpu lint docs
+.PHONY: quickstart test test-slow test-long test-h100 test-oracle gpu lint docs
 
 quickstart: $(VENV)/.core
 	$(BIN)/python -m jaxlm.main --config=configs/quickstart.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 2 -m "not (oracle or h100 or gpu or slow)" $(ARGS)
+	$(PYTEST) -n 2 -m "not (oracle or h100 or gpu or slow or long)" $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m "slow and not oracle" $(ARGS)
+	$(PYTEST) -n 2 -m "slow and not (oracle or long)" $(ARGS)
 
 test-h100: $(VENV)/.plan
-	$(PYTEST) -n 2 --dist=loadgroup -m h100 $(ARGS)
+	$(PYTEST) -n 2 --dist=loadgroup -m "h100 and not long" $(ARGS)
+
+test-long: $(VENV)/.plan
+	$(PYTEST) -n 2 --dist=loadgroup -m long $(ARGS)
 
 # On Python 3.11, which also covers the oldest JAX that we support.
 test-oracle: .venv-oracle/.oracle
-	.venv-oracle/bin/python -m pytest -n 2 -m "oracle or oldest_jax" $(ARGS)
+	.venv-oracle/bin/python -m pytest -n 2 -m "(oracle or oldest_jax) and not long" $(ARGS)
 
 # The GPU tests, the ladder's speed and memory, and a trace. Only the set-up needs the network.
 CUDA ?= cuda12

@@ -2,8 +2,8 @@
 
     JAXLM_TEST_DATA=... python benchmarks/compiled.py [NAME ...]
 
-It needs the plan extra, and the yardstick `tools/hlo_cost.py` from the test data. `make test-h100` holds the same
-figures to their targets.
+It needs the plan extra, and the yardstick `tools/hlo_cost.py` from the test data. `make test-h100` and
+`make test-long` hold the same figures to their targets.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
     JAXLM_TEST_DATA=... python -m benchmarks.large [NAME ...]
 
-The whole models take minutes each to compile. `make test-h100` holds the other figures to their targets.
+The whole models take minutes each to compile. `make test-long` holds the other figures to their targets.
 """
 
 import functools

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxlm
 from jaxlm.config.load import as_config_dict, checked, override
@@ -32,6 +33,12 @@ TINY = {
     "precision": dict(compute="float32"),
     "train": dict(global_batch=16, steps=6, log_every=1),
 }
+
+
+def long_but_for(cases, *kept):
+    """Cases for `parametrize`, of which CI runs only those at the places `kept`."""
+    values = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*each, marks=[pytest.mark.long] * (i not in kept)) for i, each in enumerate(values)]
 
 
 def tiny(**changes):

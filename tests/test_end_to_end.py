@@ -1,8 +1,11 @@
 """Whole runs, as a user starts them."""
 
+import os
+import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,3 +59,21 @@ def test_staged_adamw_learns_prose_then_maths_then_chat_and_resumes_at_each_edge
         python(*command, f"--workdir={tmp_path}/broken", f"--config.train.stop_at={stop}")
     assert [row["loss"] for row in rows(tmp_path / "broken")] == [row["loss"] for row in rows(tmp_path / "whole")]
     np.testing.assert_equal(stored_arrays(tmp_path / "broken", 120), stored_arrays(tmp_path / "whole", 120))
+
+
+@pytest.mark.slow
+def test_the_worked_example_runs_as_it_is_written(tmp_path):
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/example.md").read_text(), re.DOTALL))
+    variables = environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    result = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=900
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "exit status 75" in result.stdout and "Time so far" in result.stdout
+    log = rows(tmp_path / "runs/example")
+    assert log[-1]["step"] == 300 and log[-1]["loss"] < log[0]["loss"] - 2
+    assert [row["event"] for row in rows(tmp_path / "runs/example", "event")] == ["stop", "resume"]
+    assert all(
+        (tmp_path / name).stat().st_size > 10**5
+        for name in ("example.html", "runs/example/report.html", "exports/example/model.safetensors")
+    )

@@ -38,5 +38,5 @@ def jit_eval_step(setup: Setup) -> EvalStep:
 def compiled_memory(compiled: jax.stages.Compiled) -> dict[str, int]:
     """The compiler's peak for one device, in its two parts."""
     analysis: Any = compiled.memory_analysis()
-    state = analysis.argument_size_in_bytes
-    return {"state_and_batch": state, "working_memory": analysis.peak_memory_in_bytes - state}
+    state, on_host = analysis.argument_size_in_bytes, analysis.host_argument_size_in_bytes  # its peak counts both
+    return {"state_and_batch": state, "working_memory": analysis.peak_memory_in_bytes - state - on_host}

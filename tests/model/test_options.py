@@ -13,7 +13,7 @@ from jaxlm.model.init import law_of
 from jaxlm.model.transformer import specs_of
 from jaxlm.objectives.causal_lm import CausalLM
 from jaxlm.ops.biased_attention import alibi_slopes
-from tests.helpers import assert_close, random_batch, take_steps, tiny
+from tests.helpers import assert_close, long_but_for, random_batch, take_steps, tiny
 
 OPTIONS = {
     "alibi": dict(positions="alibi", activation="gelu_tanh", norm="layer", attention_norms="QKP", branch_norm=True),
@@ -113,12 +113,15 @@ def test_generation_and_scoring_follow_those_logits(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "optimizer", "mesh"),
-    [
-        ("alibi", dict(name="muon", adam_lr=1e-4), dict(tensor=2, context=2)),
-        ("relative", dict(amsgrad=True), dict(tensor=2, sequence_parallel=True, context=2, zero=3)),
-        ("no_proj", dict(name="adamh", adam_lr=1e-4), dict(tensor=2)),
-        ("absolute", dict(name="sgd", momentum=0.9), dict(context=2, zero=2)),
-    ],
+    long_but_for(
+        [
+            ("alibi", dict(name="muon", adam_lr=1e-4), dict(tensor=2, context=2)),
+            ("relative", dict(amsgrad=True), dict(tensor=2, sequence_parallel=True, context=2, zero=3)),
+            ("no_proj", dict(name="adamh", adam_lr=1e-4), dict(tensor=2)),
+            ("absolute", dict(name="sgd", momentum=0.9), dict(context=2, zero=2)),
+        ],
+        0,
+    ),
 )
 def test_each_option_and_optimizer_on_eight_devices_matches_one(name, optimizer, mesh):
     common = dict(model={} if name == "absolute" else dict(layers=1), optimizer=dict(optimizer, lr=1e-3, eps=1e-4))
@@ -169,7 +172,7 @@ def test_the_draws_follow_their_laws():
     assert_close(params["layers.0.mlp.down.weight"].T @ params["layers.0.mlp.down.weight"], 2 * np.eye(32), 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_mup_passes_a_coordinate_check_that_the_plain_init_fails():
     def change(width, mup):
         """Of the residual stream and of the logits, in three steps."""

@@ -9,11 +9,10 @@ import pytest
 import jaxlm
 from jaxlm.main import run_command
 from tests.encoders import SETTINGS, data_for, encoder
-from tests.helpers import rows, stored_arrays, take_steps
+from tests.helpers import long_but_for, rows, stored_arrays, take_steps
 
 DROPOUT = dict(embedding_dropout=0.1, residual_dropout=0.1, attention_dropout=0.1)
 SPLIT = dict(tensor=2, sequence_parallel=True, context=2, zero=3)
-slow = pytest.mark.slow
 
 
 def uneven_batches(config):
@@ -29,15 +28,20 @@ def uneven_batches(config):
     return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "mesh"),
-    [
-        ("masked_lm", dict(tensor=2, pipeline=2)),
-        ("retrieval", dict(tensor=2)),
-        pytest.param("masked_lm", SPLIT, marks=slow),
-        pytest.param("span_qa", dict(pipeline=2, context=2), marks=slow),
-        pytest.param("image_classification", SPLIT, marks=slow),
-    ],
+    long_but_for(
+        [
+            ("masked_lm", dict(tensor=2, pipeline=2)),
+            ("retrieval", dict(tensor=2)),
+            ("masked_lm", SPLIT),
+            ("span_qa", dict(pipeline=2, context=2)),
+            ("image_classification", SPLIT),
+        ],
+        0,
+        1,
+    ),
 )
 def test_eight_devices_match_one_with_lamb_and_dropout(objective, mesh):
     common = dict(model=DROPOUT | dict(layers=mesh.get("pipeline", 1)), optimizer=dict(name="lamb", lr=1e-3, eps=1e-4))
@@ -53,8 +57,9 @@ def test_eight_devices_match_one_with_lamb_and_dropout(objective, mesh):
         np.testing.assert_allclose(value, expected.params[name], rtol=0, atol=2e-6, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
-@pytest.mark.parametrize("objective", [pytest.param(name, marks=[slow] * (name != "span_qa")) for name in SETTINGS])
+@pytest.mark.parametrize("objective", long_but_for(SETTINGS, 1, 3))
 def test_a_run_resumes_bit_for_bit_and_its_commands_work(objective, tmp_path, capsys):
     data, optimizer = data_for(objective, tmp_path), dict(first_moment="bfloat16")
     for folder, stop in (("whole", None), ("broken", 3), ("broken", None)):
@@ -123,7 +128,7 @@ def test_phase_2_has_the_recipes_rates(shared):
     np.testing.assert_allclose(schedule(np.array(list(map(int, rates)))), list(rates.values()), atol=2.8e-9, rtol=0)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
 def test_the_shrunken_recipe_runs_from_phase_1_to_predictions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

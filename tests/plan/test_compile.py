@@ -7,24 +7,32 @@ import runpy
 import pytest
 
 import jaxlm
-from benchmarks import compiled
+from benchmarks import compiled, large
 from jaxlm.config.load import checked
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
-from tests.helpers import python
+from tests.helpers import long_but_for, python
 
 pytestmark = pytest.mark.h100
 # Tests that read the same compiled step run in the same process.
 SHARING = {"yardstick": "d1536_L16", "zero2": "d2048_L21"}
+IN_CI = ("yardstick", "d1536_L16", "zero2", "d2048_L21", "quickstart", "fp8", "sequence")
+CHECKS = compiled.CHECKS | large.AXES
 
 
 @pytest.mark.parametrize(
-    "check", [pytest.param(name, marks=pytest.mark.xdist_group(SHARING.get(name, name))) for name in compiled.CHECKS]
+    "check",
+    [
+        pytest.param(
+            name, marks=[pytest.mark.xdist_group(SHARING.get(name, name)), *[pytest.mark.long] * (name not in IN_CI)]
+        )
+        for name in CHECKS
+    ],
 )
 def test_the_compiled_targets_hold(check, request):
-    if check == "yardstick":
+    if check in ("yardstick", "experts"):
         request.getfixturevalue("shared")
-    for name, value, low, high in compiled.CHECKS[check]():
+    for name, value, low, high in CHECKS[check]():
         assert low <= value <= high, name
 
 
@@ -35,7 +43,7 @@ def test_our_count_of_collectives_agrees_with_the_yardsticks(shared):
     assert {kind: count["bytes"] for kind, count in count_collectives(hlo).items()} == pytest.approx(theirs, abs=1e3)
 
 
-@pytest.mark.parametrize("devices", [1, 12, 512])
+@pytest.mark.parametrize("devices", long_but_for([1, 12, 512], 1))
 def test_plan_compiles_for_any_number_of_devices_and_prints_json_alone(devices, tmp_path):
     sizes = ["--config.model.layers=1", f"--config.train.global_batch={4 * devices}", f"--devices={devices}"]
     hlo = tmp_path / "step.hlo"

@@ -34,7 +34,8 @@ def in_browser(page, width):
     """The page after its scripts have run, and what they said on the console."""
     if not shutil.which("chromium"):
         pytest.skip("needs chromium")
-    probe = """<script>setTimeout(() => { const drawn = Object.values(Bokeh.index).filter(v => v.frame?.bbox.width > 200);
+    probe = """<script>setTimeout(() => {
+    const drawn = Object.values(Bokeh.index).filter(view => view.frame?.bbox.width > 200);
     document.title = `drawn ${drawn.length} overflow ${document.body.scrollWidth > innerWidth}`; }, 2000)</script>"""
     (copy := page.with_name("probed.html")).write_text(page.read_text() + probe)
     offline = [

@@ -12,7 +12,7 @@ import jaxlm
 from jaxlm.config.devices import on_devices
 from jaxlm.config.load import checked
 from jaxlm.main import run_command
-from tests.helpers import random_batch, rows, stored_arrays, take_steps, tiny
+from tests.helpers import long_but_for, random_batch, rows, stored_arrays, take_steps, tiny
 
 BIASES = dict(mlp_bias=True, qkv_bias=True, attention_out_bias=True)
 DROPOUT = dict(embedding_dropout=0.1, residual_dropout=0.1, attention_dropout=0.1)
@@ -66,16 +66,21 @@ def assert_matches_one_device(model, mesh, **train):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "mesh"),
-    [
-        ("dense", dict(zero=3)),
-        ("dense", AXES["sequence"]),
-        ("dense", dict(context=4)),  # more devices than key heads
-        ("dense", dict(pipeline=2)),
-        ("dropless", dict(expert=4)),
-        ("capacity", dict(expert=2)),
-    ],
+    long_but_for(
+        [
+            ("dense", dict(zero=3)),
+            ("dense", AXES["sequence"]),
+            ("dense", dict(context=4)),  # more devices than key heads
+            ("dense", dict(pipeline=2)),
+            ("dropless", dict(expert=4)),
+            ("capacity", dict(expert=2)),
+        ],
+        2,
+        5,
+    ),
 )
 def test_each_axis_matches_one_device_and_splits_the_state(model, mesh):
     params = assert_matches_one_device(model, mesh).params
@@ -84,8 +89,9 @@ def test_each_axis_matches_one_device_and_splits_the_state(model, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
-def test_each_pair_matches_one_device(pair):
+@pytest.mark.parametrize("names", long_but_for(map("-".join, PAIRS), 1, len(PAIRS) - 1))
+def test_each_pair_matches_one_device(names):
+    pair = names.split("-")
     model = "dense" if "expert" not in pair else "capacity" if "sequence" in pair else "dropless"
     assert_matches_one_device(model, AXES[pair[0]] | AXES[pair[1]])
 
@@ -93,21 +99,23 @@ def test_each_pair_matches_one_device(pair):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "train"),
-    [
-        pytest.param(
-            dict(pipeline=2, virtual_stages=2, tensor=2, zero=2), dict(remat="selective"), marks=pytest.mark.oldest_jax
-        ),
-        (dict(pipeline=2, stage_layers=(1, 3), zero=0), dict(remat="full", remat_method="block", remat_layers=2)),
-        (dict(pipeline=4), dict(remat="full")),  # eight micro-batches, so the rings go round
-        (dict(zero=3, zero_group=2, **AXES["sequence"]), dict(remat="full", remat_layers=3)),
-        (dict(zero=1), dict(remat="selective", offload_activations=True, offload_optimizer=True)),
-    ],
+    long_but_for(
+        [
+            (dict(pipeline=2, virtual_stages=2, tensor=2, zero=2), dict(remat="selective")),
+            (dict(pipeline=2, stage_layers=(1, 3), zero=0), dict(remat="full", remat_method="block", remat_layers=2)),
+            (dict(pipeline=4), dict(remat="full")),  # eight micro-batches, so the rings go round
+            (dict(zero=3, zero_group=2, **AXES["sequence"]), dict(remat="full", remat_layers=3)),
+            (dict(zero=1), dict(remat="selective", offload_activations=True, offload_optimizer=True)),
+        ],
+        0,
+        4,
+    ),
 )
 def test_stages_recomputation_and_offload_match_one_device(mesh, train):
     assert_matches_one_device("deep", mesh, **train)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_with_a_ramp_goes_on_from_each_layout_in_the_next(corpus, tmp_path):
     def config(mesh=(), **train):
         train |= dict(steps=8, micro_batch=1, ramp=dict(start=8, increment=8, samples=24))

@@ -1,0 +1,84 @@
+"""Records what a release promises: `python -m tests.promises.record [NAME]`.
+
+It adds to `surface.txt`. With a name, it also stores a run, its data and an index in that new folder.
+"""
+
+import argparse
+import contextlib
+import inspect
+import json
+import shutil
+import sys
+import typing
+from pathlib import Path
+
+import jaxlm
+from jaxlm.config.load import shipped_names
+from jaxlm.config.parse import unwrap, walk
+from jaxlm.inference.index import Index
+from jaxlm.main import make_parser, run_command
+
+HERE = Path(__file__).parent
+CONFIG = {"model.width": 8, "model.layers": 1, "model.heads": 2, "data.seq_len": 16, "data.train": "data"}
+CONFIG |= {"train.steps": 4, "train.global_batch": 8, "train.log_every": 1, "precision.compute": "float32"}
+CONFIG |= {"schedule.warmup_steps": 1, "eval.every": 0, "trackers.tensorboard": False}
+TRAIN = ["train", "--config=quickstart", *(f"--config.{key}={value}" for key, value in CONFIG.items())]
+
+
+def surface():
+    """One line for each thing that a program may rely on."""
+    for name in jaxlm.__all__:
+        yield f"name {name}"
+        if inspect.isfunction(thing := getattr(jaxlm, name)):
+            for i, each in enumerate(inspect.signature(thing).parameters.values()):
+                yield f"argument {name} {i} {each.name}"
+                yield from [f"optional {name} {each.name}"] * (each.default is not each.empty)
+            yield f"requires {name} {sum(x.default is x.empty for x in inspect.signature(thing).parameters.values())}"
+    (commands,) = (action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for command, parser in commands.choices.items():
+        yield f"command {command}"
+        yield from (f"flag {command} {flag}" for action in parser._actions for flag in action.option_strings)
+    for key, field in walk():
+        yield f"key {key}"
+        if typing.get_origin(kind := unwrap(field)[0]) is typing.Literal:
+            yield from (f"value {key} {choice}" for choice in typing.get_args(kind))
+    yield from (f"config {name}" for name in shipped_names())
+
+
+def store(folder):
+    def run(*args):
+        assert run_command(args) == 0
+
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        Path("text.jsonl").write_text(
+            "".join(
+                json.dumps({"title": "T", "text": f"Heron {i} counts. It has {i * i} jars."}) + "\n" for i in range(20)
+            )
+        )
+        run("prepare", "text.jsonl", "--tokenizer=bytes", "--out=data")
+        run(*TRAIN, "--workdir=whole")
+        run(*TRAIN, "--workdir=run", "--config.train.stop_at=2")
+        retriever = [
+            "--config.objective=retrieval",
+            "--config.data.cloze.query_length=8",
+            "--config.data.train=text.jsonl",
+        ]
+        run(*TRAIN, *retriever, "--workdir=retriever")
+        run("index", "--model=retriever", "--passages=text.jsonl", "--out=index")
+        losses = [json.loads(line)["loss"] for line in Path("whole/metrics.jsonl").read_text().splitlines()]
+        scores = [passage["score"] for passage in Index(Path("index")).search(["Heron"], 20)[0]]
+        Path("expected.json").write_text(json.dumps({"losses": losses, "scores": scores}))
+        record = json.loads(Path("run/run.json").read_text())
+        Path("run/run.json").write_text(json.dumps(record | {"started_in": "."}, indent=1))
+        for name in ("whole", "retriever"):
+            shutil.rmtree(name)
+        for name in ("run/report.html", "text.jsonl"):
+            Path(name).unlink()
+
+
+if __name__ == "__main__":
+    file = HERE / "surface.txt"
+    file.write_text("\n".join(sorted({*(file.read_text().splitlines() if file.exists() else ()), *surface()})) + "\n")
+    if sys.argv[1:]:
+        store(HERE / sys.argv[1])

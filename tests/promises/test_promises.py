@@ -1,0 +1,38 @@
+"""Programs written against a release keep working, and what it stored keeps opening."""
+
+import json
+import shutil
+
+import pytest
+
+from jaxlm.main import COMMANDS, run_command
+from tests.helpers import rows
+from tests.promises.record import HERE, TRAIN, surface
+
+
+def test_nothing_public_has_gone_and_all_of_it_is_recorded():
+    recorded, now = set((HERE / "surface.txt").read_text().splitlines()), set(surface())
+    assert not recorded - now, "a release promised these"
+    assert not now - recorded, "run python -m tests.promises.record"
+
+
+@pytest.mark.usefixtures("two_devices")
+@pytest.mark.parametrize("name", sorted(file.parent.name for file in HERE.glob("*/expected.json")))
+def test_a_stored_run_resumes_on_its_stored_data_and_a_stored_index_answers(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(folder := shutil.copytree(HERE / name, tmp_path / name))
+    expected = json.loads((folder / "expected.json").read_text())
+    assert run_command(["verify", "run"]) == 0
+    assert run_command([*TRAIN, "--workdir=run"]) == 0
+    assert [row["step"] for row in rows("run", "event")] == [2, 2]  # it stopped there, and resumed there
+    assert [row["loss"] for row in rows("run")] == pytest.approx(expected["losses"], abs=1e-5)
+    capsys.readouterr()
+    assert run_command(["search", "--index=index", "--query=Heron", "--top_k=20", "--json"]) == 0
+    passages = json.loads(capsys.readouterr().out)["results"][0]["passages"]
+    assert [passage["score"] for passage in passages] == pytest.approx(expected["scores"], abs=1e-4)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        run_command([command, "--help"])
+    assert f"Example:\n  jaxlm {command} " in capsys.readouterr().out
