@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxlm.checkpoint.run_folder import config_json, held
+from jaxlm.bulletins import make_recorder, report_start, sum_up
+from jaxlm.checkpoint.run_folder import held
 from jaxlm.config.errors import RunError
 from jaxlm.config.monitoring import has_stats, stats_every
 from jaxlm.config.resolve import phases
@@ -15,15 +16,11 @@ from jaxlm.config.schema import Config
 from jaxlm.launch import Run
 from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.console import show_messages
-from jaxlm.monitor.metrics_file import MetricsFile
 from jaxlm.monitor.recorder import Fault, Recorder
-from jaxlm.monitor.services import tracker_makers
 from jaxlm.monitor.signals import StopRequests
 from jaxlm.monitor.stats import dump, stats_row
 from jaxlm.monitor.stopping import Stop, Stopper
 from jaxlm.monitor.trace import TraceWindow
-from jaxlm.monitor.trackers import Trackers
-from jaxlm.parallel.hosts import LOW_BANDWIDTH, all_reduce_bandwidth
 from jaxlm.parallel.peers import Peers
 from jaxlm.plan.fit import advice_if_out_of_memory
 from jaxlm.rollback import roll_back
@@ -51,37 +48,19 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
             if run.mirror and run.start == max(run.store.steps()):
                 run.mirror.start()
         else:
-            with advice_if_out_of_memory(run.config, run.hardware):
-                outcome = train_to_the_end(run, requests, clock)
-            clock.write()
-            clock.tell()
-            if peers.is_first and not outcome.is_interrupted:
-                report_on(workdir)
+            try:
+                with advice_if_out_of_memory(run.config, run.hardware):
+                    outcome = train_to_the_end(run, requests, clock)
+            except RunError:
+                sum_up(workdir, clock, with_report=peers.is_first)
+                raise
+            sum_up(workdir, clock, with_report=peers.is_first and not outcome.is_interrupted)
         if run.mirror and (failure := run.mirror.finish()):
             behind = f"{failure} The checkpoints in {workdir} are whole; the same command again uploads them."
             if not outcome.is_interrupted:
                 raise RunError(behind)
             log.warning(behind)
     return outcome
-
-
-def report_on(workdir: Path) -> None:
-    from jaxlm.report.page import write_report
-
-    try:
-        write_report([workdir], workdir / "report.html")
-    except Exception as error:  # the run itself has succeeded
-        log.warning(f"The report was not written: {error}")
-
-
-def make_recorder(run: Run, clock: Clock) -> Recorder:
-    if not run.peers.is_first:
-        return Recorder(run.config, None, run.peak_tokens_per_second())
-    clock.open(run.workdir)
-    file = MetricsFile(run.workdir, run.start if run.stored else None)
-    trackers = Trackers(tracker_makers(run.config, run.workdir, run.history.run, config_json(run.config)))
-    trackers.go_back(run.start)
-    return Recorder(run.config, file, run.peak_tokens_per_second(), trackers)
 
 
 def train_to_the_end(run: Run, requests: StopRequests, clock: Clock) -> Outcome:
@@ -112,25 +91,6 @@ def train_to_the_end(run: Run, requests: StopRequests, clock: Clock) -> Outcome:
             return Outcome(recorder.latest)
         recorder.event(step, "stop", f"Saved and stopped at step {step:,}: {ending.reason}.", reason=ending.reason)
         return Outcome(recorder.latest, ending.kind == "interrupted")
-
-
-def report_start(run: Run, recorder: Recorder) -> None:
-    for step, fault in run.recovery.damaged.items():
-        message = f"The checkpoint of step {step:,} is damaged: {fault}."
-        recorder.event(run.start, "damaged_checkpoint", message, logging.WARNING, checkpoint=step, fault=fault)
-    if run.changes:
-        message = f"Resuming from the checkpoint of step {run.start:,}."
-        recorder.event(run.start, "resume", message, changes=list(run.changes.texts.values()))
-    if run.peers.count > 1:
-        speed, least = all_reduce_bandwidth(run.devices), run.config.cluster.min_bandwidth
-        is_low = speed < (LOW_BANDWIDTH[run.hardware.platform] if least is None else least)
-        message = f"An all-reduce over {run.peers.count} processes moves {speed:.2f} GB/s." + is_low * (
-            " That is below cluster.min_bandwidth, and steps will wait on the network. NCCL_DEBUG=INFO shows whether "
-            "NCCL has found the fast one."
-        )
-        recorder.event(
-            run.start, "bandwidth", message, logging.WARNING if is_low else logging.INFO, gb_per_second=speed
-        )
 
 
 def take_steps(
@@ -165,6 +125,7 @@ def take_steps(
 
     if not run.stored and config.train.init_from and run.evaluation and not history.rollbacks:
         evaluate(0)  # what the run has to improve on
+        recorder.latest.clear()  # and no reason to stop
     if not run.stored and (
         0 in config.checkpoint.extra_steps or (config.checkpoint.keep_best and history.best_step == 0)
     ):

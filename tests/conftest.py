@@ -23,7 +23,7 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
     """It takes a second at the end of each run. Processes that tests start still write theirs."""
-    monkeypatch.setattr("jaxlm.loop.report_on", lambda workdir: None)
+    monkeypatch.setattr("jaxlm.bulletins.report_on", lambda workdir: None)
 
 
 @pytest.fixture(scope="session")

@@ -133,6 +133,13 @@ def load_params(saved: SavedModel, shardings: Mapping[str, Sharding], config: Co
     params, weights = Params(), saved.weights()
     sources = source_names(saved, weights, config)
     for source, value in weights.read(dict.fromkeys(sources.values())):
+        if source.startswith("head.") and (ours := config.model.image.labels) != (theirs := saved.model.image.labels):
+            if set(ours) == set(theirs) and len(ours) == value.shape[-1]:
+                value = value[..., [theirs.index(label) for label in ours]]
+            else:
+                warn_once(
+                    f"The classes of {saved.name} have other names. Its classifier is kept, class by class in order."
+                )
         if more := specs_of(config.model)[source].shape[0] - len(value):
             log.warning(
                 f"{source} grows from {len(value):,} rows to {len(value) + more:,}. The new rows start at random."

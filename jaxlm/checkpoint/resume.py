@@ -58,9 +58,18 @@ class Changes:
             return "harmless"
         if key == "optimizer.momentum" and not (self.before.optimizer.momentum and config.optimizer.momentum):
             return "model"  # one of the two has no state
+        if key == "schedule.warmup_steps" and self.is_rescaled_warmup():
+            return "length"
         kind = next((kind for kind, pattern in KINDS.items() if re.fullmatch(pattern, key)), "alters")
         # These shuffle, or size the batches, by the length of the whole run.
         return "alters" if kind == "length" and (config.data.order != "jaxlm" or config.train.ramp.double_at) else kind
+
+    def is_rescaled_warmup(self) -> bool:
+        """As `schedule.warmup_share` makes it, when the length changes."""
+        (old, was), (new, steps) = (
+            (each.schedule.warmup_steps, each.train.steps) for each in (self.before, self.config)
+        )
+        return was != steps and old * steps < (new + 1) * was and new * was < (old + 1) * steps
 
     def of_kind(self, *kinds: str) -> list[str]:
         return [key for key, kind in self.kinds.items() if kind in kinds]
@@ -90,8 +99,14 @@ class Changes:
                 f"This would alter the training in {self.workdir}: {self.listed(unaccepted)}. To go on so, add "
                 f"{' '.join(ways)}. Otherwise restore those values, or give another --workdir to start afresh."
             )
-        taken = (batch_sizes(each.train).samples_before(self.step) for each in (config, self.in_force))
-        if config.schedule.unit == "samples" and len(set(taken)) > 1:
+        now, before = (batch_sizes(each.train).samples_before(self.step) for each in (config, self.in_force))
+        if config.schedule.unit != "samples" and config.train.samples and now != before:
+            steps = self.step + -(-(config.train.samples - before) // config.train.global_batch)
+            raise ConfigError(
+                "The run's length is an amount of data, and its steps so far had another batch. To train on the rest "
+                f"of that amount, add --config.train.steps={steps} --config.resume.schedule=new."
+            )
+        if config.schedule.unit == "samples" and now != before:
             raise ConfigError(
                 "The schedule counts samples, so other batch sizes would make its rate jump. Restore them."
             )
@@ -153,6 +168,8 @@ class Changes:
             history.extra_tokens += sign * batch_sizes(each.train).samples_before(self.step) * each.data.seq_len
         if any(key.startswith("stop.") and key not in ("stop.minutes", "stop.every") for key in self.texts):
             history.ended = history.improved_step = history.improved_value = None
+        if any(re.match(r"(stages\.\d+\.)?data\.(eval|split)|eval\.batches", key) for key in self.texts):
+            history.best_loss = history.improved_step = history.improved_value = None  # of other held-out data
         return history
 
     def announce(self, followed: Config) -> None:

@@ -122,7 +122,9 @@ def from_checkpoint(folder: Path) -> SavedModel:
     config, copy = checked(read_note(folder)["config"]), folder.resolve().parent.parent / TOKENIZER_FOLDER
     own = config.data
     kept = {key: getattr(own, key) for key in ("seq_len", "isolate_documents", "reset_positions", "mask_eod_loss")}
-    kept |= {key: getattr(own, key) for key in ("masking", "questions")} | {"cloze": replace(own.cloze, titles=None)}
+    kept |= {key: getattr(own, key) for key in ("masking", "questions", "images", "skip_bad_lines")} | {
+        "cloze": replace(own.cloze, titles=None)
+    }
     data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
     data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, **kept)
     return SavedModel(str(folder), config.model, data, weights)

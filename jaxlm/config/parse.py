@@ -102,6 +102,7 @@ def parse_value(kind: Any, value: Any, key: str, bounds: Mapping[str, Any]) -> A
         return parse_section(kind, value, key + ".")
     if typing.get_origin(kind) is Literal:
         choices = {str(choice): choice for choice in typing.get_args(kind)}
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         if str(value) not in choices:
             raise ConfigError(f"{key} must be {either(choices)}, not {value!r}.{did_you_mean(str(value), choices)}")
         return choices[str(value)]

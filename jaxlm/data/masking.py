@@ -39,12 +39,16 @@ class MaskedText(Examples):
         return self.passages[other if other < first else other + end - first]
 
     def draw(self, index: int, rng: np.random.Generator, is_training: bool) -> Sample:
-        tokens = self.passages[index]
-        if is_training and rng.random() < self.config.data.masking.short_rate:
-            tokens = tokens[: rng.integers(2, self.passages.length + 1)]
+        is_short = is_training and rng.random() < self.config.data.masking.short_rate
+        limit = rng.integers(2, self.passages.length + 1) if is_short else self.passages.length
+        tokens = self.passages[index][:limit]
         first, second = np.split(tokens, [rng.choice(self.passages.cuts(tokens))])
         other = self.elsewhere(index, rng) if self.config.model.next_sentence and rng.random() < 0.5 else None
-        row = framed(self.tokenizer, first, second if other is None else other[: len(second)])
+        if other is not None:  # cut as a true second part is, so that neither its length nor its end gives it away
+            starts = [0, *self.passages.cuts(other := other[:limit])]
+            start = max(at for at in starts if at <= len(first)) if len(other) == limit else rng.choice(starts[1:])
+            second = other[start:][: limit - len(first)]
+        row = framed(self.tokenizer, first, second)
 
         places = np.setdiff1d(np.arange(1, row["lengths"] - 1), [len(first) + 1])
         count = min(

@@ -1,6 +1,7 @@
 """Makes one config of the flags, the sources, their frameworks' defaults and the base, in that order of rank."""
 
 import dataclasses
+import math
 import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -107,6 +108,7 @@ def combine(
     for group in RIVALS:
         for key in (key for key in group if key not in flags and set(group) & set(flags)):
             account.drop(key, "A flag takes its place.")
+    account.values |= {key: flags[key] for key in account.values if key in flags and "$" in str(account.values[key])}
     checked_values(account)
     start = blanked(base or Config(), account, flags)
 
@@ -138,8 +140,25 @@ def combine(
         named = dict.fromkeys(re.findall(r"\b[a-z]+(?:\.\w+)+|stages", str(error)))
         places = [account.places(key) for key in named if key not in flags and account.places(key)]
         raise ConfigError(f"{error} The recipe has {' and '.join(places[:3])}." if places else str(error)) from None
+    warn_of_mistakes(account, config, flags)
     note_the_rest(account, config, start, flags, "the base's" if base else "jaxlm's default")
     return config, account
+
+
+def warn_of_mistakes(account: Account, config: Config, flags: Mapping[str, Any]) -> None:
+    for key, value in (
+        (key, x) for key, x in account.values.items() if key not in flags and isinstance(x, str | tuple)
+    ):
+        if unknown := re.search(r"\$\{?[\w.:]+\}?", str(value)):
+            account.warnings.append(f"{key} holds {unknown[0]}, which the recipe does not define. Set it with a flag.")
+    if account.states_model and config.train.init_from and "train.init_from" not in (*account.values, *flags):
+        account.warnings.append(
+            f"train.init_from is the base's, and a run takes its model from "
+            f"there ({config.train.init_from}). Set it to "
+            "the weights of this model, or to None."
+        )
+    if config.schedule.unit == "steps" and config.schedule.warmup_steps > (config.train.steps or math.inf):
+        account.warnings.append("The warm-up is longer than the run. Set schedule.warmup_steps.")
 
 
 def note_the_rest(account: Account, config: Config, start: Config, flags: Mapping[str, Any], whose: str) -> None:

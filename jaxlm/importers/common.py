@@ -31,6 +31,11 @@ def vocabulary(r: Recipe, size_key: str, path_key: str, tensor_key: str) -> None
     if size := r[size_key] or (None if "data.tokenizer" in r.flags else size):
         names = (size_key, "make_vocab_size_divisible_by") if size_key in r or "tokenizer_type" in r else ()
         remark = f"It is {name}'s, padded to a multiple of {multiple}."
+        if not (names or "vocab_file" in r or "model.vocab_size" in r.flags):
+            r.warn(
+                "The recipe names no tokenizer, so the vocabulary is GPT-2's. For another, give "
+                "--config.model.vocab_size."
+            )
         r.set("model.vocab_size", -(-size // multiple) * multiple, *names, remark=remark)
     elif not {"model.vocab_size", "data.tokenizer"} & set(r.flags):
         r.warn(

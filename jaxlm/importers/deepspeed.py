@@ -67,7 +67,12 @@ ENGINE = {
     "fp16.hysteresis": into("precision.loss_scale.hysteresis", int, 2),
     "fp16.min_loss_scale": into("precision.loss_scale.floor", float, 1),
     "fp16.consecutive_hysteresis": only(under="precision.loss_scale"),
-    "fp16.fp16 fp16.type": idle("DeepSpeed does not read it."),
+    "fp16.fp16 fp16.type fp16.opt_level "
+    + under("bf16.", "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale")
+    + " "
+    + under(ZERO, "prefetch_bucket_size param_persistence_threshold max_live_parameters"): idle(
+        "DeepSpeed does not read it."
+    ),
     "fp16.auto_cast fp16.fp16_master_weights_and_grads data_types.grad_accum_dtype": idle(PRECISE),
     "fp32_allreduce": into("precision.reduce", bool),
     "communication_data_type": into("precision.reduce", str),
@@ -107,7 +112,7 @@ TABLE = ENGINE | {
     "gradient_clipping": into("optimizer.clip_norm", float, 0),
     f"{PARAMS}weight_decay": into("optimizer.weight_decay", float, 0.0),
     f"{PARAMS}adam_w_mode": into("", bool, True),
-    "steps_per_print": to("train.log_every"),
+    "steps_per_print": to("train.log_every", None, lambda steps: 10**9 if steps in ("inf", "Infinity") else steps),
     "tensor_parallel.autotp_size tensor_parallel.tp.tp_size": to("mesh.tensor", None, lambda size: size or 1),
     "sequence_parallel_size": to("mesh.context"),
     "tensorboard.enabled": to("trackers.tensorboard"),

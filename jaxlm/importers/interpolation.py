@@ -20,14 +20,14 @@ RESOLVERS: dict[str, Callable[[Any, Any], Any]] = {  # NeMo's
 
 
 def interpolated(entries: Sequence[Entry]) -> list[Entry]:
-    by_key, done = {entry.key: entry for entry in entries}, dict[str, Any]()
+    by_key, done = {entry.key: entry for entry in entries}, dict[int, Any]()
 
     def value_of(entry: Entry, depth: int) -> Any:
         if depth > MOST_DEPTH:
             raise DataError(f"{entry} refers to itself, or through more than {MOST_DEPTH} other keys. Give its value.")
-        if entry.key not in done:
-            done[entry.key] = expanded(entry, entry.value, depth)
-        return done[entry.key]
+        if id(entry) not in done:
+            done[id(entry)] = expanded(entry, entry.value, depth)
+        return done[id(entry)]
 
     def meaning(entry: Entry, match: re.Match[str], depth: int) -> Any:
         name, _, arguments = match[1].strip().partition(":")

@@ -1,5 +1,6 @@
 """Settles a recipe's batch, and keeps its layout only where that suits the devices."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,7 +28,9 @@ def settle_batch(account: Account, config: Config, devices: int | None, flags: M
         if type(values.get(key, 1)) is not int or values.get(key, 1) < 1:
             raise ConfigError(f"{account.places(key)} must be a whole number from 1 up.")
     passes, replicas, stated_devices = (values.get(key) for key in PARTS)
-    model_devices = mesh.tensor * mesh.pipeline * mesh.context
+    model_devices = math.prod(
+        values.get(f"mesh.{axis}", 1) for axis in ("tensor", "pipeline", "context")
+    )  # the recipe's
     replicas = replicas or (stated_devices and max(stated_devices // model_devices, 1))
     micro, total = values.get("train.micro_batch"), values.get("train.global_batch")
     if (

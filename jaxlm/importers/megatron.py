@@ -5,6 +5,7 @@ import itertools
 import re
 from typing import Any
 
+from jaxlm.config.errors import ConfigError
 from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, RETRIEVAL
 from jaxlm.config.schema import Config
 from jaxlm.importers.common import blend, starting_weights, vocabulary
@@ -19,6 +20,8 @@ ACTIVATIONS = {
     **dict.fromkeys(("squared_relu", "squared-relu", "squaredrelu"), ("squared_relu", False)),
     **{"gelu": ("gelu", False), "openai_gelu": ("gelu_tanh", False), "reglu": ("relu", True)},
 }
+SCRIPTS = {"pretrain_gpt.py": CAUSAL, "pretrain_bert.py": MASKED, "pretrain_ict.py": RETRIEVAL}
+SCRIPTS |= dict.fromkeys(("pretrain_vit.py", "pretrain_vision_classify.py"), IMAGES)
 UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 IDLE_NAMES = {name for names in IDLE for name in names.split()}
 
@@ -26,14 +29,19 @@ IDLE_NAMES = {name for names in IDLE for name in names.split()}
 def rename(key: str) -> str:
     """Without its section. A switch that changes nothing may be negated."""
     section, _, rest = key.partition(".")
+    if section == "in_a_branch" and rename(rest) in IDLE_NAMES:
+        return rename(rest)
     name = rest if rest and section in SECTIONS else key
     return name[3:] if name.startswith("no_") and name[3:] in IDLE_NAMES else OTHER_NAMES.get(name, name)
 
 
 def objective(r: Recipe) -> str:
-    is_bert = "bert" in str(r["tokenizer_type"]).lower()
+    is_bert = "bert" in f"{r['tokenizer_type']} {r['vocab_file']}".lower()
     guessed = RETRIEVAL if "ict_load" in r or "titles_data_path" in r else MASKED if is_bert else CAUSAL
-    r.set("objective", guessed, remark="Megatron's script chooses it. For another, give --config.objective.")
+    if re.search("mamba|hybrid", r["script"] or ""):
+        raise ConfigError(f"{r.entries['script']} trains a model that is not a transformer. jaxlm cannot train it.")
+    guessed = r.choose("script", SCRIPTS) or guessed
+    r.set("objective", guessed, "script", remark="Megatron's script chooses it. For another, give --config.objective.")
     return str(r.flags.get("objective", guessed))
 
 
@@ -62,7 +70,7 @@ def block(r: Recipe, task: str) -> None:
     r.set("model.attention_out_bias", biased, *names)
     own = ("qkv_bias",) if "qkv_bias" in r else names if biased else ("add_qkv_bias", *names)
     r.set("model.qkv_bias", r["qkv_bias"] if "qkv_bias" in r else bool(biased or r["add_qkv_bias"]), *own)
-    if r.choose("attention_type", {"self": 0, "self_multi_q": 1}):
+    if r.choose("attention_type", {"self": 0, "self_multi_q": 1, "multihead": 0, "multiquery": 1}):
         r.set("model.kv_heads", 1, "attention_type")
     elif r["num_query_groups"] and (r["group_query_attention"] or "attention_type" in r or r.framework is not MEGATRON):
         r.set("model.kv_heads", r["num_query_groups"], "num_query_groups", "group_query_attention")
@@ -115,6 +123,11 @@ def decay_and_groups(r: Recipe) -> None:
 
 
 def ramp(r: Recipe) -> None:
+    if "train.global_batch" in r.flags and {"global_batch_size", "step_batch_size_schedule"} & set(r.entries):
+        if names := [name for name in ("rampup_batch_size", "step_batch_size_schedule") if name in r]:
+            r.ignore("A flag sets another batch.", *names)
+            r.warn("The recipe's ramp leads to its own batch, so it is left out. For one, set train.ramp.")
+        return
     if sizes := r["rampup_batch_size"]:
         start, increment, samples = " ".join(map(str, sizes)).split()
         r.set("train.ramp", dict(start=start, increment=increment, samples=samples), "rampup_batch_size")
@@ -191,6 +204,10 @@ def stage_layers(form: str, config: Config, is_virtual: bool) -> tuple[int, ...]
 
 
 def layout(r: Recipe) -> None:
+    if fsdp := [name for name in ("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2", "fsdp") if r[name]]:
+        r.set("mesh.zero", 3, *fsdp)
+    elif "use_distributed_optimizer" in r:
+        r.set("mesh.zero", int(r["use_distributed_optimizer"]), "use_distributed_optimizer")
     r.set("mesh.tensor", r["tensor_model_parallel_size"], "tensor_model_parallel_size")
     if name := next(
         (n for n in ("num_layers_per_virtual_pipeline_stage", "num_layers_per_pipeline_stage") if r[n]), None

@@ -105,6 +105,11 @@ MODEL = {
     "mtp_num_layers vocab_extra_ids "
     "data_parallel_random_init danger_override_expert_parallel_optimizer skip_train": only(),
     "perform_initialization": only(True),
+    "script": into("objective", str),
+    "in_a_branch.*": only(
+        reason="It stands in a branch of the script, which only the shell can decide. Take it out of there."
+    ),
+    "num_key_value_heads": to("model.kv_heads"),
 }
 ENCODERS = {
     "bert_binary_head": into("model.next_sentence", bool, True),
@@ -219,12 +224,16 @@ RUN = {
     "num_layers_per_virtual_pipeline_stage num_layers_per_pipeline_stage": into(
         "mesh.stage_layers mesh.virtual_stages", str
     ),
-    "use_distributed_optimizer": to("mesh.zero", None, {True: 1, False: 0}),
+    "use_distributed_optimizer": into("mesh.zero", bool),
     "recompute_granularity": to("train.remat", None, {"full": "full", "selective": "selective"}),
     "recompute_activations": to("train.remat", None, {True: "selective", False: "none"}),
     "checkpoint_activations": to("train.remat", None, {True: "full", False: "none"}),
     "recompute_method": to("train.remat_method"),
-    "recompute_num_layers": to("train.remat_layers"),
+    "recompute_num_layers": to("train.remat_layers", None, lambda count: count or 1),
+    "zero_stage": to("mesh.zero"),
+    "use_megatron_fsdp use_custom_fsdp use_torch_fsdp2 fsdp": into("mesh.zero", bool),
+    "deepspeed_config": only(reason="It names a file with more of the recipe. Import that too, and waive this."),
+    "no_fp8_wgrad": to("precision.fp8_scaling.weight_gradients", None, {True: False, False: True}),
     "cpu_offloading": to("train.offload_activations"),
     "optimizer_cpu_offload": to("train.offload_optimizer"),
     "save_interval": to("checkpoint.every"),
@@ -313,7 +322,17 @@ IDLE = {
     "distributed_backend distributed_store pg_init_parallel local_rank nccl_communicator_config_path "
     "adlr_autoresume adlr_autoresume_interval master_addr master_port node_rank rdzv_* hydra.* env.* "
     "ENV_VARS.* TEST_TYPE LAUNCHER": idle(LAUNCH),
-    "inference_batch_times_seqlen_threshold": idle(INFERENCE),
+    "inference_* max_tokens_to_oom": idle(INFERENCE),
+    "use_tp_pp_dp_mapping num_distributed_optimizer_instances enable_cuda_graph cuda_graph_* enable_experimental "
+    "disable_gloo_process_groups defer_embedding_wgrad_compute wgrad_deferral_limit megatron_fsdp_* deepspeed "
+    "account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split moe_flex_dispatcher_backend "
+    "overlap_p2p_communication_warmup_flush microbatch_group_size_per_virtual_pipeline_stage pipeline_parallel "
+    "hierarchical_context_parallel_sizes data_parallel_sharding_strategy deepspeed_activation_checkpointing "
+    "partition_activations use_flash_attn_v2": idle(SPEED),
+    "async_strategy verify_integrity use_tokenizer_model_from_checkpoint_args": idle(SAVING),
+    "straggler_* log_straggler record_memory_history rerun_mode one_logger barrier_with_level_1_timing "
+    "log_optimizer_states_to_tensorboard": idle(LOGS),
+    "MODE BEFORE_SCRIPT": idle(LAUNCH),
 }
 TABLE = MODEL | ENCODERS | OPTIMIZER | RUN | IDLE
 
@@ -339,4 +358,6 @@ OTHER_NAMES = {
     "use_checkpoint_opt_param_scheduler": "use_checkpoint_lr_scheduler",
     "pg_timeout_minutes": "distributed_timeout_minutes",
     "wandb_name": "wandb_exp_name",
+    "tokenizer_name_or_path": "tokenizer_model",
+    "num_virtual_stages_per_pipeline_rank": "virtual_pipeline_model_parallel_size",
 }

@@ -1,5 +1,8 @@
 """NeMo's YAML for Megatron models. Most of its keys are Megatron's, under other names."""
 
+from collections.abc import Callable
+
+from jaxlm.config.schema import Config
 from jaxlm.importers import megatron
 from jaxlm.importers.megatron_keys import OTHER_NAMES
 from jaxlm.importers.megatron_keys import TABLE as MEGATRON_TABLE
@@ -48,8 +51,9 @@ NAMES = {
     "optim.eps": "adam_eps",
     "optim.weight_decay": "weight_decay",
     "optim.sched.min_lr": "min_lr",
-    "optim.sched.warmup_steps": "lr_warmup_iters",
-    "optim.sched.warmup_ratio": "lr_warmup_fraction",
+    "encoder_seq_length": "encoder_seq_length",
+    "scale_positional_embedding": "use_rope_scaling",
+    "reduce_amax": "reduce_amax_across_dp",
     "nsys_profile.enabled": "profile",
     "nsys_profile.start_step": "profile_step_start",
     "nsys_profile.end_step": "profile_step_end",
@@ -73,10 +77,16 @@ OWN = {
     "share_embeddings_and_output_weights": to("model.tie_embeddings"),
     "optim.betas": into("optimizer.beta1 optimizer.beta2", list),
     "optim.sched.name": to("schedule.kind", None, SCHEDULES),
+    "optim.sched.warmup_steps optim.sched.warmup_ratio": into("schedule.warmup_steps", float),
+    "encoder_seq_length": into("data.seq_len", int),
+    "precision": idle("trainer.precision says the same."),
+    "add_fim mcore_customization_config.*": only(),
+    "tokenizer.trust_remote_code exchange_indices_distributed delay_data_mmap": idle(LOADING),
+    "fim.*": idle("It matters only with add_fim."),
+    "fp8_params env_vars.*": idle(SPEED),
     "optim.sched.constant_steps": into("schedule.decay_until", int, remark="The last steps stay at min_lr."),
     "optim.sched.max_steps": into("schedule.decay_until", int),
     "fp8": to("precision.fp8"),
-    "fsdp": to("mesh.zero", None, {True: 3, False: 1}),
     "tokenizer.library": into("data.tokenizer", str),
     "transformer_block_type": only("pre_ln"),
     "pre_process post_process normalize_attention_scores shuffle_documents": only(True),
@@ -103,22 +113,35 @@ def rename(key: str) -> str:
     return NAMES.get(name) or OTHER_NAMES.get(name.removeprefix("data."), name.removeprefix("data."))
 
 
+def schedule(r: Recipe) -> None:
+    def in_units(steps: int) -> Callable[[Config], int]:
+        return lambda config: steps * (config.train.global_batch if config.schedule.unit == "samples" else 1)
+
+    total, warmup = r["optim.sched.max_steps"] or r["train_iters"], 0
+    if name := next((name for name in ("optim.sched.warmup_steps", "optim.sched.warmup_ratio") if r[name]), None):
+        r.set("schedule.warmup_steps", in_units(warmup := int(r[name] * (total if "ratio" in name else 1))), name)
+    if r["optim.sched.constant_steps"] or r["optim.sched.max_steps"]:
+        if (end := total - (r["optim.sched.constant_steps"] or 0)) <= warmup:
+            r.warn("constant_steps leaves no steps for the decay, so the rate falls to min_lr right after the warm-up.")
+        r.set(
+            "schedule.decay_until", in_units(max(end, warmup, 1)), "optim.sched.constant_steps", "optim.sched.max_steps"
+        )
+
+
 def derive(r: Recipe) -> None:
     if r["tokenizer.library"] == "huggingface" and r["tokenizer_type"] != "gpt2":
         r.set("data.tokenizer", r["tokenizer_type"], "tokenizer_type", "tokenizer.library")
     megatron.derive(r)
     for ours, beta in zip(("beta1", "beta2"), r["optim.betas"] or (0.9, 0.999), strict=True):
         r.set(f"optimizer.{ours}", beta, "optim.betas")
-    if r["optim.sched.constant_steps"] or r["optim.sched.max_steps"]:
-        end = (r["optim.sched.max_steps"] or r["train_iters"]) - (r["optim.sched.constant_steps"] or 0)
-        unit = "samples" if r["rampup_batch_size"] else "steps"
-        r.set(
-            "schedule.decay_until",
-            lambda c: end * (c.train.global_batch if unit == "samples" else 1),
-            "optim.sched.constant_steps",
-            "optim.sched.max_steps",
-        )
+    schedule(r)
+    if "seq_length" not in r and r["encoder_seq_length"]:
+        r.set("data.seq_len", r["encoder_seq_length"], "encoder_seq_length")
+    elif r["encoder_seq_length"] not in (None, r["seq_length"]):
+        r.warn(f"{r.entries['seq_length']} is taken as the length, and {r.entries['encoder_seq_length']} differs.")
     r.set("checkpoint.every", r["eval_interval"], "eval_interval")
 
 
-NEMO = Framework("NeMo", MEGATRON_TABLE | OWN, derive, rename, defaults={"wandb_logging": False})
+NEMO = Framework(
+    "NeMo", MEGATRON_TABLE | OWN, derive, rename, defaults={"wandb_logging": False, "lr_decay_style": "constant"}
+)

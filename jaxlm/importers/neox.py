@@ -4,6 +4,7 @@ import math
 
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.model import uses_init_std
+from jaxlm.config.resolve import LENGTH_KEYS
 from jaxlm.importers import deepspeed
 from jaxlm.importers.common import blend, starting_weights, vocabulary
 from jaxlm.importers.recipe import Recipe
@@ -141,6 +142,8 @@ TABLE = deepspeed.ENGINE | {
     "use_mup": only(reason="NeoX's muP reads a file of base shapes. Set model.mup."),
     "gpt_j_tied num_unique_layers opt_pos_emb_offset soft_prompt_tuning.* sparsity_config.* use_bnb_optimizer "
     "weight_by_num_documents train_label_data_paths valid_label_data_paths te_fp8_mha curriculum_seqlen": only(),
+    "te_fp8_*": idle("It matters only with FP8, which NeoX turns on in its code."),
+    "autotuning_config.* attention_type": idle("NeoX's training does not read it."),
     "pack_impl": only("packed"),
     "dataset_impl": only("gpt2"),
     "train_impl": only("normal"),
@@ -216,6 +219,8 @@ def mlp(r: Recipe) -> None:
 def schedule(r: Recipe) -> None:
     steps = r["train_iters"]
     end = r["lr_decay_iters"] or (int(steps * r["lr_decay_fraction"]) if r["lr_decay_fraction"] and steps else steps)
+    if end == steps and any(f"train.{key}" in r.flags for key in LENGTH_KEYS):  # the warm-up is a share of that length
+        end = None
     if end:
         name = "lr_decay_iters" if "lr_decay_iters" in r else "lr_decay_fraction"
         r.set("schedule.decay_until", None if end == steps else end, name)
@@ -270,4 +275,10 @@ def derive(r: Recipe) -> None:
     data_and_run(r)
 
 
-NEOX = Framework("GPT-NeoX", TABLE, derive, defaults={"optimizer.type": "Adam"})
+NEOX = Framework(
+    "GPT-NeoX",
+    TABLE,
+    derive,
+    lambda key: key.removeprefix("deepspeed_extra_args."),
+    defaults={"optimizer.type": "Adam"},
+)

@@ -1,6 +1,5 @@
 """Applies a framework's table to a recipe's keys."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ BAD_VALUE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError
 
 
 def is_open(value: Any) -> bool:
-    return value is None or value == "auto"
+    return value is None or (isinstance(value, str) and value.strip().lower() == "auto")
 
 
 class Recipe:
@@ -41,7 +40,7 @@ class Recipe:
             reason = f"jaxlm does not know this key of {self.framework.title}.{hint}"
             return Note(entry.key, "unsupported", reason, entry.place, blocks=entry.value is not None)
         if is_open(entry.value):
-            why = f"{entry.key} is {entry.value or 'null'}"
+            why = f"{entry.key} is {'auto' if entry.value else 'null'}"
             self.account.left_open |= dict.fromkeys(row.text.split() * (row.status == "mapped"), why)
             return Note(entry.key, "no_effect", f"It is {entry.value or 'null'}, and so sets nothing.", entry.place)
         if row.status == "unsupported" and self.is_among(entry.value, row.allowed):
@@ -140,9 +139,4 @@ class Recipe:
             if isinstance(error, ConfigError):
                 raise
             raise ConfigError(f"{self.last} is not a value that {self.framework.title} takes there. Mend it.") from None
-        for ours, value in self.account.values.items():
-            if unknown := re.search(r"\$\{?[\w.:]+\}?", str(value) if isinstance(value, str | tuple) else ""):
-                self.warn(
-                    f"{ours} holds {unknown[0]}, which the recipe does not define. Set it with a flag, or edit it."
-                )
         return self.account

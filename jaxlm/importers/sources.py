@@ -88,7 +88,7 @@ def read_sources(sources: Sequence[str], recipe: str | None, flags: Mapping[str,
             found, has_recipes = list(entries(file, chosen or nodes)), has_recipes or bool(chosen)
         if not 0 < len(found) <= MOST_KEYS:
             raise DataError(f"{file} has {len(found):,} keys, and a recipe has from 1 to {MOST_KEYS:,}.")
-        if max(known_share(framework, found) for framework in FRAMEWORKS) < 0.4:
+        if max(known_share(framework, found) for framework in FRAMEWORKS) < min(0.4, 8 / len(found)):
             titles = ", ".join(framework.title for framework in FRAMEWORKS)
             raise ConfigError(f"{file} is not a config of {titles} or Hugging Face: they know few of its keys.")
         files.append(interpolated(found))

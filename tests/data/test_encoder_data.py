@@ -49,6 +49,13 @@ def test_text_is_paired_and_masked_as_bert_does_and_afresh_in_each_epoch(tmp_pat
     np.testing.assert_equal(batches_of("masked_lm", **data).sample(("train", epoch)), samples[epoch])
 
 
+def test_the_end_of_a_row_does_not_tell_whether_its_second_part_is_random(corpus):
+    batches = batches_of("masked_lm", train=corpus, tokenizer="bytes", seq_len=128)
+    samples = [batches.sample(("train", i)) for i in range(400)]
+    ends = [[x["inputs"][x["lengths"] - 2] == ord(".") for x in samples if x["is_random"] == side] for side in (0, 1)]
+    assert np.mean(ends[0]) == pytest.approx(np.mean(ends[1]), abs=0.1)
+
+
 def test_a_query_is_a_sentence_that_mostly_leaves_its_titled_block(tmp_path):
     documents = [dict(title=f"T{n}", text=" ".join(f"Line {i} of {n}." for i in range(5))) for n in range(40)]
     data = dict(train=str(write_jsonl(tmp_path / "a.jsonl", documents)), tokenizer="bytes", seq_len=96)

@@ -107,6 +107,32 @@ def test_an_unknown_or_unsupported_key_stops_the_import_until_it_is_waived(tmp_p
     assert [each["key"] for each in account["keys"] if each["status"] == "unsupported"] == ["gpt_j_tied", "wramup"]
 
 
+def test_a_script_is_read_as_far_as_is_certain_without_running_it(tmp_path):
+    script = """mkdir --parents out
+GBS=8
+GBS=16
+DATA="0.3 /a"
+if [ "$GATED" = 1 ]; then EXTRA="--swiglu --use-flash-attn"; fi
+srun --mpi=pmix python pretrain_bert.py --num-layers 2 --hidden-size 32 --global-batch-size $GBS \\
+    --data-path $DATA \\
+        0.7 /b --lr 1e-4 --lr 1e-4; echo done
+"""
+    status, error, _ = of_text(tmp_path, script)
+    assert status == 2 and "--swiglu at" in error and "line 5" in error and "flash" not in error
+    config = of_text(tmp_path, script, "--waive=swiglu")[2]
+    assert (config.objective, config.train.global_batch, config.model.gated_mlp) == ("masked_lm", 16, False)
+    assert [(source.path, source.weight) for source in config.data.mixture] == [("/a", 0.3), ("/b", 0.7)]
+    computed = script.replace("GBS=16", "GBS=$((GBS * 4))")
+    assert "${GBS}" in of_text(tmp_path, computed, "--waive=swiglu")[1]
+    assert of_text(tmp_path, computed, "--waive=swiglu", "--config.train.global_batch=32")[0] == 0
+    assert "(0.0002) at" in of_text(tmp_path, script.replace("1e-4;", "2e-4;"))[1]
+
+
+def test_flags_for_the_layout_keep_the_batch_and_those_for_the_length_the_warm_ups_share(tmp_path):
+    config = of_text(tmp_path, SAMPLES["neox"], "--devices=4", "--config.mesh.tensor=2", "--config.train.steps=40")[2]
+    assert (config.train.global_batch, config.schedule.warmup_steps) == (8, 2)
+
+
 def test_flags_then_sources_then_defaults_then_the_base(tmp_path):
     for name in ("hugging_face", "deepspeed"):
         (tmp_path / name).write_text(SAMPLES[name])

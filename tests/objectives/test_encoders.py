@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.checkpoint.export import export
+from jaxlm.checkpoint.saved import SavedModel
+from jaxlm.config.load import checked
+from jaxlm.config.schema import DataConfig
 from jaxlm.main import run_command
+from jaxlm.model.transformer import specs_of
 from tests.encoders import SETTINGS, data_for, encoder
+from tests.families import InMemory
 from tests.helpers import long_but_for, rows, stored_arrays, take_steps
 
 DROPOUT = dict(embedding_dropout=0.1, residual_dropout=0.1, attention_dropout=0.1)
@@ -77,6 +83,19 @@ def test_a_run_resumes_bit_for_bit_and_its_commands_work(objective, tmp_path, ca
     assert run_command(["generate", f"--model={tmp_path}/whole", "--prompt=a"]) == 2
     assert (
         f"needs a causal_lm model, and {tmp_path}/whole/checkpoints/6 is a {objective} one" in capsys.readouterr().err
+    )
+
+
+def test_a_classifier_follows_its_classes_into_another_order(tmp_path):
+    def settings(labels):
+        return encoder("image_classification", model=dict(layers=1, image=dict(classes=None, labels=labels)))
+
+    model, rng = checked(settings(("real", "fake"))).model, np.random.default_rng(0)
+    weights = InMemory({name: rng.random(spec.shape, np.float32) for name, spec in specs_of(model).items()})
+    export(SavedModel("two", model, DataConfig(), lambda: weights), tmp_path / "vit", "float32")
+    (config := settings(("fake", "real"))).train.init_from = str(tmp_path / "vit")
+    np.testing.assert_equal(
+        np.asarray(jaxlm.init_state(config).params["head.out.bias"]), weights["head.out.bias"][::-1]
     )
 
 
