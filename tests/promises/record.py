@@ -13,10 +13,12 @@ import typing
 from pathlib import Path
 
 import jaxlm
+from jaxlm.checkpoint.integrity import digests, read_note, write_note
 from jaxlm.config.load import shipped_names
 from jaxlm.config.parse import unwrap, walk
 from jaxlm.inference.index import Index
 from jaxlm.main import make_parser, run_command
+from jaxlm.parallel.peers import Peers
 
 HERE = Path(__file__).parent
 CONFIG = {"model.width": 8, "model.layers": 1, "model.heads": 2, "data.seq_len": 16, "data.train": "data"}
@@ -45,6 +47,16 @@ def surface():
     yield from (f"config {name}" for name in shipped_names())
 
 
+def forget_paths(run):
+    """Orbax and the run's record both note where they were written."""
+    record, checkpoint = json.loads((run / "run.json").read_text()), run / "checkpoints/2"
+    (run / "run.json").write_text(json.dumps(record | {"started_in": "."}, indent=1))
+    for file in checkpoint.rglob("commit_success.txt"):
+        file.write_text("Committed.\n")
+    note = read_note(checkpoint)
+    write_note(checkpoint, note | {"files": digests(checkpoint, list(note["files"]), Peers(), "save")})
+
+
 def store(folder):
     def run(*args):
         assert run_command(args) == 0
@@ -69,8 +81,7 @@ def store(folder):
         losses = [json.loads(line)["loss"] for line in Path("whole/metrics.jsonl").read_text().splitlines()]
         scores = [passage["score"] for passage in Index(Path("index")).search(["Heron"], 20)[0]]
         Path("expected.json").write_text(json.dumps({"losses": losses, "scores": scores}))
-        record = json.loads(Path("run/run.json").read_text())
-        Path("run/run.json").write_text(json.dumps(record | {"started_in": "."}, indent=1))
+        forget_paths(Path("run"))
         for name in ("whole", "retriever"):
             shutil.rmtree(name)
         for name in ("run/report.html", "text.jsonl"):
