@@ -125,10 +125,10 @@ def test_fp16_overflows_lower_the_scale_and_need_no_rollback(corpus, tmp_path):
     ("factor", "reason"), [(1.01, "the replicas differ in"), (np.inf, "the weights are not finite")]
 )
 def test_weights_that_go_bad_in_memory_are_rolled_back_and_never_saved(factor, reason, corpus, tmp_path, monkeypatch):
-    begin, calls = Run.begin, []
+    compile_step, calls = Run.compile, []
 
     def faulty(run):
-        def step(state, batch, plain=begin(run)):  # noqa: B008
+        def step(state, batch, plain=compile_step(run)):  # noqa: B008
             calls.append(None)
             if len(calls) == 10:
                 gain = state.params["final_norm.gain"]
@@ -140,7 +140,7 @@ def test_weights_that_go_bad_in_memory_are_rolled_back_and_never_saved(factor, r
 
         return step
 
-    monkeypatch.setattr(Run, "begin", faulty)
+    monkeypatch.setattr(Run, "compile", faulty)
     jaxlm.train(
         config(corpus, steps=12, mesh=dict(zero=0), guards=dict(replica_check_every=5 * (factor < 9))), tmp_path
     )

@@ -25,8 +25,8 @@ class Guard(NamedTuple):
 
 
 def init_guard(config: GuardConfig) -> Guard:
-    zero = jnp.int32(0)
-    return Guard(jnp.zeros(config.window), zero, zero, zero, zero, jnp.float32(jnp.inf), zero, zero, jnp.float32(1))
+    zero, highest = jnp.int32(0), jnp.float32(jnp.finfo(jnp.float32).max)  # a healthy state is all finite
+    return Guard(jnp.zeros(config.window), zero, zero, zero, zero, highest, zero, zero, jnp.float32(1))
 
 
 def for_step(config: Config, guard: Guard, step: Array) -> Guard:

@@ -11,6 +11,7 @@ from tests.helpers import flags, tiny
 
 # GPUs, parameters and steps, as the recipes publish them.
 RECIPES = {
+    "bert_large_phase2": (16, 336_226_108, 2_137),
     "d1152_L12": (8, 550_337_664, 44_317),
     "d1408_L15": (8, 837_007_744, 55_125),
     "d1536_L16": (8, 998_036_992, 38_014),
@@ -34,7 +35,12 @@ def plan(capsys):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_names()) - {"quickstart", "finetune"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_names()) - {*RECIPES, "finetune", "small_squad", "small_vit"}))
+def test_the_other_shipped_configs_are_planned_with_no_data_at_hand(plan, name):
+    assert plan(f"--config={name}", "--devices=8")["fits"]
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_has_its_published_size_and_fits_its_gpus(plan, name):
     devices, parameters, steps = RECIPES[name]
     answer = plan(f"--config={name}", f"--devices={devices}")
