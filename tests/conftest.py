@@ -6,7 +6,8 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Tiny models spend their time compiling, and this halves it. Processes that tests start run without it.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" if os.environ["JAX_PLATFORMS"] == "cpu" else "")
+QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE if os.environ["JAX_PLATFORMS"] == "cpu" else "")
 os.environ["WANDB_MODE"] = "offline"
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -24,6 +25,21 @@ def own_cache(tmp_path_factory):
 def no_report(monkeypatch):
     """It takes a second at the end of each run. Processes that tests start still write theirs."""
     monkeypatch.setattr("jaxlm.bulletins.report_on", lambda workdir: None)
+
+
+@pytest.fixture(autouse=True)
+def draws_on_one_device(monkeypatch):
+    """Compiling the draws anew for each mesh takes seconds. A test in test_transformer.py shows them to be the same."""
+    import jax
+
+    from jaxlm.model.init import _draw
+    from jaxlm.parallel.mesh import replicated
+
+    def draw(seed, name_hash, spec, law, sharding):
+        alone = replicated(jax.sharding.Mesh(sharding.mesh.devices.flat[:1], "device"))
+        return jax.device_put(_draw(seed, name_hash, spec, law, alone), sharding)
+
+    monkeypatch.setattr("jaxlm.model.init._draw", draw)
 
 
 @pytest.fixture(scope="session")

@@ -10,20 +10,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, environment, prepared, python, rows, stored_arrays
+from tests.helpers import ROOT, environment, long_but_for, prepared, python, rows, stored_arrays
 
 pytestmark = pytest.mark.slow
 
 
-def test_quickstart_from_a_wheel_reaches_2_3_bits_per_byte(tmp_path):
+@pytest.mark.parametrize(("steps", "bits_per_byte"), long_but_for([(30, 6), (600, 2.3)], 0))
+def test_quickstart_learns_from_a_wheel(steps, bits_per_byte, tmp_path):
     python("-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}", cwd=ROOT)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     assert (tmp_path / "site/jaxlm/configs/d1536_L16.py").is_file()
     command = [sys.executable, "-m", "jaxlm.main", "--config=quickstart"]
+    if steps < 600:
+        command += [f"--config.train.steps={steps}", "--config.schedule.warmup_steps=5", "--config.train.global_batch=2"]
     subprocess.run(command, cwd=tmp_path, env=environment() | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
-    assert rows(tmp_path / "runs/quickstart", "eval_loss")[-1]["eval_bits_per_byte"] <= 2.3
+    assert rows(tmp_path / "runs/quickstart", "eval_loss")[-1]["eval_bits_per_byte"] <= bits_per_byte
 
 
+@pytest.mark.long
 def test_prose_is_learnt_through_the_gpt2_tokenizer(shared, tmp_path):
     data = [f"--config.data.train={shared}/data/prose", "--config.data.tokenizer=openai-community/gpt2"]
     sizes = ["--config.train.steps=250", "--config.train.global_batch=4", "--config.eval.batches=None"]
@@ -36,6 +40,7 @@ def test_prose_is_learnt_through_the_gpt2_tokenizer(shared, tmp_path):
     assert rows(tmp_path, "eval_loss")[-1]["eval_loss"] < by_frequency - 0.2
 
 
+@pytest.mark.long
 def test_staged_adamw_learns_prose_then_maths_then_chat_and_resumes_at_each_edge(shared, tmp_path):
     sources = dict(pretraining="prose", domain_adaptation="maths", instruction_tuning="instruct/gsm8k_messages.jsonl")
     sizes = {"model.width": 64, "model.heads": 2, "model.layers": 2, "model.vocab_size": None, "data.seq_len": 512}
@@ -61,7 +66,6 @@ def test_staged_adamw_learns_prose_then_maths_then_chat_and_resumes_at_each_edge
     np.testing.assert_equal(stored_arrays(tmp_path / "broken", 120), stored_arrays(tmp_path / "whole", 120))
 
 
-@pytest.mark.slow
 def test_the_worked_example_runs_as_it_is_written(tmp_path):
     script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/example.md").read_text(), re.DOTALL))
     variables = environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

@@ -47,7 +47,8 @@ def test_packed_documents_do_not_see_each_other(kernel):
     assert np.abs(logits(inputs=rows)[0, 270:] - packed[0]).max() > 0.1, "without segments B does see A"
 
 
-def test_the_initial_weights_have_the_stated_spread_and_follow_the_seed_alone():
+def test_the_initial_weights_have_the_stated_spread_and_follow_the_seed_alone(monkeypatch):
+    monkeypatch.undo()  # each device draws its own part
     config = tiny(model=dict(init_std=0.05, mlp_bias=True))
     params = jax.device_get(init_params(config))
     assert params["embedding.weight"].shape == (259, 32)
@@ -55,6 +56,8 @@ def test_the_initial_weights_have_the_stated_spread_and_follow_the_seed_alone():
     assert (params["final_norm.gain"] == 1).all()
     assert not params["layers.0.mlp.up.bias"].any()
     assert len({value.tobytes() for name, value in params.items() if name.endswith("weight")}) == 2 + 2 * 7
+    config.mesh.tensor = 2
     assert_close(init_params(config, devices=8), params, 0)
+    config.mesh.tensor = 1
     config.train.seed = 1
     assert (init_params(config)["head.weight"] != params["head.weight"]).all()

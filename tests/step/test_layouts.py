@@ -79,7 +79,7 @@ def test_clipping_uses_the_whole_norm(devices, tensor, zero):
     assert optax.tree.norm(moved) == pytest.approx(0.01 * 10, rel=1e-4)
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.oldest_jax)])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.long)])
 def test_the_readmes_python_example_runs_as_written(devices, tmp_path):
     example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
     python("-c", example + "assert state.step == 1 and 5 < metrics['loss'] < 6", devices=devices, cwd=tmp_path)
