@@ -18,10 +18,13 @@ from jaxlm.data.prepare import Preparation, digest, stamp
 REMEMBERED_FROM = 2**24  # bytes; a smaller file is quicker to read again
 
 
-def content_hash(file: Path) -> str:
+def memo_of(file: Path) -> Path:
     """A large file is read once, and known from then on by its path, size and times."""
-    _, size, _, changed = known_as = stamp(file)
-    memo = cache_folder() / "hashes" / digest(known_as)
+    return cache_folder() / "hashes" / digest(stamp(file))
+
+
+def content_hash(file: Path) -> str:
+    memo, (_, size, _, changed) = memo_of(file), stamp(file)
     with contextlib.suppress(OSError):
         return memo.read_text()
     with blaming(file), file.open("rb") as raw:
@@ -38,9 +41,7 @@ def cached(spec: str, files: Sequence[Path], encoder: Encoder, max_bytes: int | 
     """The prefix of the files' pair. With `max_bytes`, larger input is refused unless the work is done already."""
     large = max_bytes is not None and sum(stamp(file)[1] for file in files) > max_bytes
     untokenized = DataError(f"{spec} is not tokenized yet. Train on it once, or run jaxlm prepare.")
-    if large and not all(
-        (cache_folder() / "hashes" / digest(s)).exists() for s in map(stamp, files) if s[1] >= REMEMBERED_FROM
-    ):
+    if large and not all(memo_of(file).exists() for file in files if stamp(file)[1] >= REMEMBERED_FROM):
         raise untokenized
     job = Preparation(files, encoder, spec)
     with ThreadPoolExecutor() as pool:

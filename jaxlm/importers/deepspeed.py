@@ -26,6 +26,9 @@ SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR"
 TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfp16": "bfloat16", "bfloat16": "bfloat16"}
 STAYS = "Parameters stay on the device. That changes the memory, and not the result."
 SECTIONS_OFF = "amp progressive_layer_drop curriculum_learning data_efficiency elasticity eigenvalue quantize_training"
+SECTIONS_OFF += " compression_training.layer_reduction"
+WITH_ENABLED = "It matters only with its section's `enabled`."
+COMPRESSIONS = "weight_quantization activation_quantization sparse_pruning row_pruning head_pruning channel_pruning"
 
 
 def under(prefix: str, names: str) -> str:
@@ -104,9 +107,10 @@ ENGINE = {
     "dataloader_drop_last": idle(LOADING),
     "autotuning.* hybrid_engine.*": idle(LAUNCH),
     "sparse_attention.*": only(reason="jaxlm has no block-sparse attention."),
-    "compression_training.*": only(),
+    " ".join(f"compression_training.{name}.shared_parameters.enabled" for name in COMPRESSIONS.split()): only(),
+    " ".join(f"compression_training.{name}.*" for name in COMPRESSIONS.split()): idle(WITH_ENABLED),
     " ".join(f"{name}.enabled" for name in SECTIONS_OFF.split()): only(),
-    " ".join(f"{name}.*" for name in SECTIONS_OFF.split()): idle("It matters only with its section's `enabled`."),
+    " ".join(f"{name}.*" for name in SECTIONS_OFF.split()): idle(WITH_ENABLED),
 }
 TABLE = ENGINE | {
     "gradient_clipping": into("optimizer.clip_norm", float, 0),

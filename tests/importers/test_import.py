@@ -1,5 +1,6 @@
 """`jaxlm import` on small recipes of our own: what they mean, how people save them, and bad ones."""
 
+import json
 import random
 import re
 from operator import attrgetter
@@ -105,6 +106,13 @@ def test_an_unknown_or_unsupported_key_stops_the_import_until_it_is_waived(tmp_p
     assert status == 2 and "Did you mean warmup?" in error and "gpt_j_tied" not in error
     status, account, _ = of_text(tmp_path, text, "--waive=gpt_j_tied,wramup")
     assert [each["key"] for each in account["keys"] if each["status"] == "unsupported"] == ["gpt_j_tied", "wramup"]
+
+
+@pytest.mark.parametrize(("enabled", "status"), [(False, 0), (True, 2)])
+def test_compression_stops_the_import_only_when_it_is_on(enabled, status, tmp_path):
+    pruning = {"sparse_pruning": {"shared_parameters": {"enabled": enabled, "method": "l1"}}}
+    source = json.dumps({"train_batch_size": 8, "zero_optimization": {"stage": 1}, "compression_training": pruning})
+    assert of_text(tmp_path, source, *FLAGS.get("deepspeed", ()))[0] == status
 
 
 def test_a_script_is_read_as_far_as_is_certain_without_running_it(tmp_path):

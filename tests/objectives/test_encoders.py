@@ -152,7 +152,7 @@ def test_phase_2_has_the_recipes_rates(shared):
 def test_the_shrunken_recipe_runs_from_phase_1_to_predictions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small = {"model.width": 32, "model.layers": 1, "model.heads": 2, "model.vocab_size": 257, "data.tokenizer": "bytes"}
-    small |= {"train.global_batch": 8, "data.train": data_for("masked_lm", tmp_path)["train"]}
+    small |= {"train.global_batch": 8, "train.micro_batch": 4, "data.train": data_for("masked_lm", tmp_path)["train"]}
     squad = data_for("span_qa", tmp_path)["train"]
     stages = {
         "phase1": {"train.steps": 3, "data.seq_len": 32},
