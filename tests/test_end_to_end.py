@@ -22,7 +22,11 @@ def test_quickstart_learns_from_a_wheel(steps, bits_per_byte, tmp_path):
     assert (tmp_path / "site/jaxlm/configs/d1536_L16.py").is_file()
     command = [sys.executable, "-m", "jaxlm.main", "--config=quickstart"]
     if steps < 600:
-        command += [f"--config.train.steps={steps}", "--config.schedule.warmup_steps=5", "--config.train.global_batch=2"]
+        command += [
+            f"--config.train.steps={steps}",
+            "--config.schedule.warmup_steps=5",
+            "--config.train.global_batch=2",
+        ]
     subprocess.run(command, cwd=tmp_path, env=environment() | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
     assert rows(tmp_path / "runs/quickstart", "eval_loss")[-1]["eval_bits_per_byte"] <= bits_per_byte
 

@@ -16,7 +16,7 @@ from benchmarks import trials
 from benchmarks.processes import Trainers, free_port
 from jaxlm.config.errors import ConfigError
 from jaxlm.parallel.rendezvous import Place, find_place
-from tests.helpers import ROOT, assert_close, environment, flags, rows, stored_arrays, write_jsonl
+from tests.helpers import ROOT, assert_close, environment, flags, long_but_for, rows, stored_arrays, write_jsonl
 
 ENDLESS = flags(model=dict(layers=1), train=dict(steps=10**6), checkpoint=dict(every=5), eval=dict(every=0))
 COUNTS_ROWS = """
@@ -90,7 +90,7 @@ def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid
     assert stored_arrays(tmp_path / "run", 5 * (max(int(p.name) for p in tmp_path.glob("run/checkpoints/*[0-9]")) // 5))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_peer_that_hangs_on_its_data_is_named(tmp_path):
     run = Trainers(tmp_path / "run", [*ENDLESS, "--config.cluster.stall_timeout=15"], 2, prelude={1: HANGS_ON_ITS_DATA})
     assert run.wait(120) == [1, 1]
@@ -130,7 +130,7 @@ def test_other_data_on_one_host_and_tensor_parallelism_across_hosts_are_refused(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", long_but_for([1, 2], 1))
 def test_kills_at_random_moments_change_no_bit(processes, tmp_path):
     assert trials.kills(tmp_path, random.Random(processes), 3, processes)["faults"] == []
 

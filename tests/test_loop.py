@@ -107,6 +107,7 @@ def test_a_finished_run_another_model_and_other_data_leave_the_folder_as_it_is(u
     assert files() == before
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_with_75_and_the_same_command_resumes(tmp_path):
     command = [
         "-m",

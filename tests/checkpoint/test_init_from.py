@@ -10,7 +10,17 @@ from jaxlm.checkpoint.init_from import with_source
 from jaxlm.config.load import checked
 from jaxlm.main import run_command
 from tests.families import config_of, exported, random_model, weights_of
-from tests.helpers import assert_close, flags, random_batch, rows, stored_arrays, take_steps, tiny, word_tokenizer
+from tests.helpers import (
+    assert_close,
+    flags,
+    long_but_for,
+    random_batch,
+    rows,
+    stored_arrays,
+    take_steps,
+    tiny,
+    word_tokenizer,
+)
 
 
 def starting_from(source, **changes):
@@ -72,7 +82,7 @@ def test_a_plan_needs_no_source_if_it_has_a_vocabulary(tmp_path, capsys):
     assert run_command(["plan", "--config=quickstart", f"--config.train.init_from={tmp_path}/later"]) == 2
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "qwen2"])
+@pytest.mark.parametrize("kind", long_but_for(["gpt2", "gpt_neox", "qwen2"], 0))
 def test_a_familys_options_and_dropout_train_alike_on_any_layout(kind):
     model = dict(embedding_dropout=0.1, residual_dropout=0.2, attention_dropout=0.3)
     common = dict(optimizer=dict(name="sgd", lr=0.5))

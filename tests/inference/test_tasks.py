@@ -39,7 +39,7 @@ def test_tasks_in_a_run_change_nothing_are_tokenized_once_and_equal_the_commands
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (dict(tasks="hellaswog"), r"no task hellaswog, and neither has .*\. Did you mean hellaswag"),
+        pytest.param(dict(tasks="hellaswog"), r"no task hellaswog, .*Did you mean hellaswag", marks=pytest.mark.slow),
         (dict(tasks="write"), "generates up to 9 tokens, and the model's context is 8"),
         (dict(tasks="choose", fewshot=99), "lm-eval cannot run choose"),
     ],

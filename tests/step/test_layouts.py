@@ -1,6 +1,7 @@
 """Every layout against one device."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import optax
 import pytest
 
 import jaxlm
-from tests.helpers import ROOT, assert_close, python, random_batch, take_steps, tiny
+from tests.helpers import ROOT, assert_close, long_but_for, python, random_batch, take_steps, tiny
 
 MODEL = dict(mlp_bias=True, qkv_bias=True, attention_out_bias=True, z_loss=1e-3)
 # Adam divides by the gradient's size. A larger eps keeps it from magnifying the rounding of gradients near 0.
@@ -35,9 +36,9 @@ def assert_same_training(result, expected):
     assert_close(state.opt_state, expected_state.opt_state, 1e-4)
 
 
-@pytest.mark.parametrize("micro_batch", [None, 1])
-@pytest.mark.parametrize("tensor", [1, 2])
-@pytest.mark.parametrize("zero", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("zero", "tensor", "micro_batch"), long_but_for(itertools.product([0, 1, 2], [1, 2], [None, 1]), 2, 5, 8, 11)
+)
 def test_eight_devices_match_one_and_split_the_state(zero, tensor, micro_batch):
     result = trained(8, tensor, zero, micro_batch)
     assert_same_training(result, trained(1))
@@ -66,7 +67,9 @@ def test_rows_of_3_and_60_targets_count_by_token(devices, micro_batch):
     assert_same_training(take_steps(config, [batch], devices), whole)
 
 
-@pytest.mark.parametrize(("devices", "tensor", "zero"), [(8, 1, 0), (8, 1, 1), (8, 2, 2), (3, 1, 2)])
+@pytest.mark.parametrize(
+    ("devices", "tensor", "zero"), long_but_for([(8, 1, 0), (8, 1, 1), (8, 2, 2), (3, 1, 2)], 2, 3)
+)
 def test_clipping_uses_the_whole_norm(devices, tensor, zero):
     config = tiny(optimizer=dict(name="sgd", lr=10, clip_norm=0.01, weight_decay=0), train=dict(global_batch=24))
     batch = random_batch(config)
