@@ -129,7 +129,7 @@ def stored_arrays(workdir, step):
     import orbax.checkpoint as ocp
 
     arrays, reader = {}, ocp.PyTreeCheckpointer()
-    for path in filter(Path.is_dir, Path(workdir, f"checkpoints/{step}/state").iterdir()):
+    for path in filter(Path.is_dir, Path(workdir, f"checkpoints/{step}/state").resolve().iterdir()):
         names = reader.metadata(path).item_metadata.tree
         arrays |= reader.restore(path, restore_args={name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names})
     assert arrays

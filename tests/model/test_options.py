@@ -180,6 +180,7 @@ def test_mup_passes_a_coordinate_check_that_the_plain_init_fails():
         config = tiny(model=sizes, optimizer=dict(lr=2e-3, clip_norm=None, eps=1e-12))
         objective, batch = CausalLM(checked(config), "cpu"), random_batch(config)
         start = jaxlm.init_state(config, jax.devices()[:1])
+        start.params["head.weight"] *= 0  # a random head's part fades as 1 / sqrt(width), and would hide the rest
         probe = jax.jit(lambda params: (objective.hidden(params, batch)[0], objective.logits(params, batch)))
         pairs = zip(probe(start.params), probe(take_steps(config, [batch] * 3, state=start)[0].params), strict=True)
         return [float(np.std(after - before)) for before, after in pairs]
