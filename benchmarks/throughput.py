@@ -1,10 +1,10 @@
 """Times whole AdamW steps of jaxlm and of transformers' Llama or BERT, eager and under torch.compile.
 
-    python benchmarks/throughput.py [--bert] [--json] [--peer_python=PATH]
+    python benchmarks/throughput.py [--bert] [--fp32] [--json] [--peer_python=PATH]
 
 Each side runs in a process of its own, with the same shape and precision: bf16 products over fp32 weights, gradient
 clipping and AdamW. After warming up they take turns, so that a noisy machine slows all of them alike. Both use a
-GPU if they find one.
+GPU if they find one. On a CPU without bf16 instructions PyTorch's bf16 is very slow, and only --fp32 is fair.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def masked(tokens: np.ndarray) -> dict[str, np.ndarray]:
     return text | targets | dict(is_random=np.arange(rows) % 2)
 
 
-def jaxlm_step(tokens: np.ndarray, is_bert: bool) -> tuple[Callable[[], float], str]:
+def jaxlm_step(tokens: np.ndarray, is_bert: bool, compute: str) -> tuple[Callable[[], float], str]:
     import jax
 
     import jaxlm
@@ -47,6 +47,7 @@ def jaxlm_step(tokens: np.ndarray, is_bert: bool) -> tuple[Callable[[], float], 
 
     config = bert("masked_lm", **BERT) if is_bert else jaxlm.default_config()
     config.model.update(dict(vocab_size=BERT_VOCAB, embedding_dropout=0.1, residual_dropout=0.1) if is_bert else MODEL)
+    config.precision.compute = compute
     config.train.global_batch, config.data.seq_len = tokens[:, 1:].shape
     devices = all_devices()[:1]  # as the loop finds them, with its settings for the process
     state, step = jaxlm.init_state(config, devices), jax.jit(jaxlm.make_train_step(config, devices), donate_argnums=0)
@@ -99,7 +100,7 @@ def torch_bert(tokens: np.ndarray, device: str) -> tuple[Any, Callable[[], Any]]
     return model, lambda: model(batch["inputs"], **rest).loss
 
 
-def torch_step(tokens: np.ndarray, is_bert: bool, compiled: bool) -> tuple[Callable[[], float], str]:
+def torch_step(tokens: np.ndarray, is_bert: bool, compute: str, compiled: bool) -> tuple[Callable[[], float], str]:
     import torch
     import transformers
 
@@ -108,7 +109,7 @@ def torch_step(tokens: np.ndarray, is_bert: bool, compiled: bool) -> tuple[Calla
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
 
     def loss_of() -> Any:
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=compute == "bfloat16"):
             return plain_loss()
 
     forward = torch.compile(loss_of) if compiled else loss_of
@@ -124,14 +125,12 @@ def torch_step(tokens: np.ndarray, is_bert: bool, compiled: bool) -> tuple[Calla
     return run, f"torch {torch.__version__}, transformers {transformers.__version__} on {device}"
 
 
-def serve(side: str, batch: int, length: int) -> None:
+def serve(side: str, compute: str, batch: int, length: int) -> None:
     """Warms up, then times a turn for each line of standard input."""
     tokens = np.random.default_rng(0).integers(MODEL["vocab_size"], size=(batch, length + 1), dtype=np.int32)
     with contextlib.redirect_stdout(sys.stderr):
-        is_bert = (batch, length) == BERT_SHAPE
-        run, version = (
-            jaxlm_step(tokens, is_bert) if side == "jaxlm" else torch_step(tokens, is_bert, side == "compiled")
-        )
+        work = (tokens, (batch, length) == BERT_SHAPE, compute)
+        run, version = jaxlm_step(*work) if side == "jaxlm" else torch_step(*work, side == "compiled")
         losses = [run() for _ in range(WARM_UP)]
     if not losses[-1] < losses[0]:
         sys.exit(f"{side} does not learn: {losses}")
@@ -150,14 +149,14 @@ def answer(side: str, worker: subprocess.Popen[str]) -> Any:
     return json.loads(line)
 
 
-def compare(batch: int, length: int, peer_python: str, turns: int) -> dict[str, Any]:
+def compare(batch: int, length: int, compute: str, peer_python: str, turns: int) -> dict[str, Any]:
     # JAX would otherwise take most of a GPU's memory before PyTorch starts.
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": str(ROOT)}
     workers, versions, speeds = {}, {}, {side: [] for side in SIDES}
     with contextlib.ExitStack() as stack:
         for side in SIDES:
             python = sys.executable if side == "jaxlm" else peer_python
-            command = [python, __file__, "--serve", side, str(batch), str(length)]
+            command = [python, __file__, "--serve", side, compute, str(batch), str(length)]
             worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
             workers[side], versions[side] = stack.enter_context(worker), answer(side, worker)
         for _ in range(turns):
@@ -174,14 +173,16 @@ def main() -> None:
     oracle = ROOT / ".venv-oracle/bin/python"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--bert", action="store_true", help="time BERT's pre-training step")
+    parser.add_argument("--fp32", dest="compute", action="store_const", const="float32", default="bfloat16")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--peer_python", default=str(oracle) if oracle.exists() else sys.executable)
     parser.add_argument("--turns", type=int, default=9)
-    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve(args.serve[0], *map(int, args.serve[1:]))
-    results = [compare(*shape, args.peer_python, args.turns) for shape in ([BERT_SHAPE] if args.bert else SHAPES)]
+        return serve(*args.serve[:2], *map(int, args.serve[2:]))
+    shapes = [BERT_SHAPE] if args.bert else SHAPES
+    results = [compare(*shape, args.compute, args.peer_python, args.turns) for shape in shapes]
     if args.json:
         return print(json.dumps({"ratio": [result["ratio"] for result in results], "shapes": results}))
     for result in results:
