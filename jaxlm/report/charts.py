@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from bokeh.models import ColumnDataSource, HoverTool, NumeralTickFormatter, Range1d
+from bokeh.models import (
+    BasicTickFormatter,
+    ColumnDataSource,
+    HoverTool,
+    NumeralTickFormatter,
+    PrintfTickFormatter,
+    Range1d,
+)
 from bokeh.palettes import Category10_10
 from bokeh.plotting import figure
 
@@ -32,6 +39,12 @@ EVENTS = {
 
 def colour(number: int) -> str:
     return Category10_10[number % 10]
+
+
+def title(key: str) -> str:
+    kind, _, name = key.partition("/")
+    text = TITLES.get(kind, kind.replace("eval_", "held-out ").replace("_", " ").capitalize())
+    return f"{text}: {name}" if name else text
 
 
 def blank(x_label: str, height: int = 240, **options: Any) -> Any:
@@ -79,6 +92,8 @@ def curves(runs: Sequence[RunLog], key: str, steps: Range1d) -> Any:
         chart.y_range.start = 0
     if key == "tokens_per_second":
         chart.yaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+    if key == "lr":
+        chart.yaxis.formatter = BasicTickFormatter(power_limit_low=-7)
     chart.add_tools(
         HoverTool(renderers=lines, tooltips=[("run", "$name"), ("step", "@x{0,0}"), ("value", "@y")], visible=False)
     )
@@ -90,9 +105,7 @@ def time_charts(runs: Sequence[RunLog]) -> dict[str, Any]:
     found = dict.fromkeys(key for run in runs for key in run.series if key != "tokens")
     last = max(1, *(run.step for run in runs))
     steps = Range1d(start=-0.01 * last, end=1.02 * last)
-    return {
-        TITLES.get(key, key.replace("eval_", "Held-out ").replace("_", " ")): curves(runs, key, steps) for key in found
-    }
+    return {title(key): curves(runs, key, steps) for key in found}
 
 
 def ladder_charts(runs: Sequence[RunLog], fit: Fit) -> dict[str, Any]:
@@ -102,6 +115,8 @@ def ladder_charts(runs: Sequence[RunLog], fit: Fit) -> dict[str, Any]:
     charts["loss"].line(along, fit.at(along), color="#555555", line_dash="dashed")
     charts["residual"].line(along, 0 * along, color="#555555", line_dash="dashed")
     for key, chart in charts.items():
+        chart.xaxis.ticker = np.geomspace(fit.compute.min(), fit.compute.max(), 3).tolist()  # Bokeh's own collide
+        chart.xaxis.formatter = PrintfTickFormatter(format="%.1e")
         source = ColumnDataSource(columns | {"ink": [colour(number) for number in range(len(runs))]})
         points = chart.scatter("x", key, source=source, size=10, color="ink")
         chart.add_tools(HoverTool(renderers=[points], tooltips=[("run", "@run"), (key, f"@{key}")], visible=False))
