@@ -27,9 +27,21 @@ FP8_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 DETERMINISTIC_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
+def environment_flags() -> dict[str, str]:
+    parts = (flag.lstrip("-").partition("=") for flag in os.environ.get("XLA_FLAGS", "").split())
+    return {name: value or "true" for name, _, value in parts}
+
+
+def asks_for_determinism(options: dict[str, Any]) -> bool:
+    """By either of XLA's two switches, among these options or in XLA_FLAGS."""
+    given = environment_flags() | options
+    switches = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+    return any(str(given.get(name)).lower() in ("true", "1") for name in switches)
+
+
 def compiler_options(config: CompilerConfig, platform: str, fp8: bool = False) -> dict[str, Any]:
     """Our defaults, less any that the user has in XLA_FLAGS, then `compiler.options`."""
-    flags = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    flags = environment_flags()
     ours = GPU_OPTIONS | (FP8_OPTIONS if fp8 else {})
     defaults = {name: value for name, value in ours.items() if name not in flags and platform == "gpu"}
     own = compiler_overrides(config.options)

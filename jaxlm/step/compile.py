@@ -1,11 +1,13 @@
 """Compiles the steps as the loop runs them: from shapes alone, with donated state and the compiler's options."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
 import jax
 
-from jaxlm.parallel.compiler import compiler_options
+from jaxlm.ops.deterministic_attention import marked_deterministic
+from jaxlm.parallel.compiler import asks_for_determinism, compiler_options
 from jaxlm.parallel.mesh import batch_sharding
 from jaxlm.step.state import Setup
 from jaxlm.step.steps import EvalStep, make_eval_step, make_train_step
@@ -28,7 +30,8 @@ def compile_train_step(
     options = options_of(setup) | more_options
     step = jax.jit(make_train_step(setup), donate_argnums=0)
     traced = step.trace(setup.abstract_state(), abstract_batch(setup, fields))
-    return traced.lower(lowering_platforms=(platform,) if platform else None).compile(options)
+    with marked_deterministic() if asks_for_determinism(options) else contextlib.nullcontext():
+        return traced.lower(lowering_platforms=(platform,) if platform else None).compile(options)
 
 
 def jit_eval_step(setup: Setup) -> EvalStep:

@@ -3,7 +3,7 @@ import pytest
 
 import jaxlm
 from jaxlm.config.schema import CompilerConfig
-from jaxlm.parallel.compiler import compiler_options
+from jaxlm.parallel.compiler import asks_for_determinism, compiler_options
 
 pytestmark = pytest.mark.oldest_jax
 SCHEDULER = "xla_gpu_enable_latency_hiding_scheduler"
@@ -20,6 +20,23 @@ def test_the_users_options_and_xla_flags_come_before_ours(monkeypatch):
     assert compiler_options(own, "gpu").items() >= {SCHEDULER: False, "xla_gpu_autotune_level": 2}.items()
     monkeypatch.setenv("XLA_FLAGS", f"--{SCHEDULER}=false")
     assert SCHEDULER not in compiler_options(CompilerConfig(), "gpu")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "asks"),
+    [
+        (CompilerConfig(), "", False),
+        (CompilerConfig(deterministic=True), "", True),
+        (CompilerConfig("xla_gpu_exclude_nondeterministic_ops=true"), "", True),
+        (CompilerConfig(), "--xla_gpu_deterministic_ops", True),
+        (CompilerConfig(), "--xla_gpu_deterministic_ops=false", False),
+        (CompilerConfig("xla_gpu_deterministic_ops=false"), "--xla_gpu_deterministic_ops=true", False),
+    ],
+)
+def test_each_way_to_ask_for_determinism_is_seen(config, flags, asks, monkeypatch):
+    options = compiler_options(config, "gpu")
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    assert asks_for_determinism(options) == asks
 
 
 @pytest.mark.parametrize("options", ["xla_gpu_nonsense=1", f"{SCHEDULER}=maybe", SCHEDULER])

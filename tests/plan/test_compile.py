@@ -83,6 +83,14 @@ def test_isolated_documents_stay_on_cudnn_with_no_dense_mask():
     assert not re.search(r"\[[\d,]*4096,4096\]", text)
 
 
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_every_layers_backward_attention_is_marked_as_xla_will_mark_the_first(deterministic):
+    overrides = {"model.layers": 2, "model.vocab_size": 1024, "data.seq_len": 256, "train.global_batch": 4}
+    config = checked(jaxlm.load_config("d1536_L16", overrides | {"compiler.deterministic": deterministic}))
+    text = compile_for_h100(config, 1).as_text()
+    assert len(re.findall(r'SoftmaxBackward".*"force_deterministic": ?true', text)) == 2 * deterministic
+
+
 def test_the_plan_extra_adds_no_traceback_to_training_on_a_cpu(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")
     result = python("-m", "jaxlm.main", "--config=quickstart", "--config.data.train=missing.txt", check=False)
