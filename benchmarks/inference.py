@@ -53,7 +53,7 @@ def our_side() -> tuple[Callable[..., Any], Callable[..., Any]]:
     from jaxlm.inference.saved import load_engine
 
     saved = open_model(MODEL)
-    model = Model(saved.model, saved.tokenizer()).on(load_engine(saved, "float32"))
+    model = Model(saved.model, saved.tokenizer(), saved.generation).on(load_engine(saved, "float32"))
 
     def fresh(_batch_size: int) -> Any:
         model.encoded.clear()  # the peer tokenizes each time

@@ -80,8 +80,10 @@ class Run:
         require_fit(config, self.hardware)
         check_dump(self.setup)
 
+        self.source = open_model(name) if (name := config.train.init_from) and not stored else None
+        self.generation = dict(self.source.generation) if self.source else (stored or {}).get("generation", {})
         sources = open_sources(config, workdir)
-        self.batches, self.evaluation = TrainingBatches(sources), Evaluation(sources)
+        self.batches, self.evaluation = TrainingBatches(sources), Evaluation(sources, self.generation)
         self.check_watched()
         identities = self.batches.identities | self.evaluation.identities()
         require_same(peers, {f"the data of {name}": identity for name, identity in identities.items()})
@@ -92,7 +94,6 @@ class Run:
         )
         self.host_rows = HostRows(self.setup.mesh, config.train.global_batch)
         self.first_batch = self.batches.batch(self.start, self.host_rows.rows)
-        self.source = open_model(name) if (name := config.train.init_from) and not stored else None
         if self.source:
             self.source.weights()  # fetches and checks them
         self.stop = min(config.train.steps, config.train.stop_at or config.train.steps)
@@ -135,6 +136,7 @@ class Run:
             "data": self.batches.identities,
             "used": self.batches.used(step),
             "history": dataclasses.asdict(self.history),
+            "generation": self.generation,  # that of train.init_from, such as its end tokens
         }
 
     def write_record(self) -> None:

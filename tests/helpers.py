@@ -124,6 +124,17 @@ def word_tokenizer(parent, words, added=(), **settings):
     return str(parent / "tokenizer")
 
 
+def piece_tokenizer(parent):
+    """As Llama 2's: it adds a space before a text, and spells what it does not know in bytes."""
+    pieces, space = ["</s>", *(f"<0x{i:02X}>" for i in range(256)), "\u2581", "a", "\u2581a", "é"], "\u2581"
+    model = dict(type="BPE", vocab={x: i for i, x in enumerate(pieces)}, merges=[[space, "a"]], byte_fallback=True)
+    into = [dict(type="Prepend", prepend=space), dict(type="Replace", pattern=dict(String=" "), content=space)]
+    back = [dict(type="Replace", pattern=dict(String=space), content=" "), dict(type="ByteFallback"), dict(type="Fuse")]
+    back.append(dict(type="Strip", content=" ", start=1, stop=0))
+    steps = dict(normalizer=dict(type="Sequence", normalizers=into), decoder=dict(type="Sequence", decoders=back))
+    return word_tokenizer(parent, [], model=model, pre_tokenizer=None, **steps)
+
+
 def stored_arrays(workdir, step):
     """A checkpoint as Orbax alone reads it."""
     import orbax.checkpoint as ocp

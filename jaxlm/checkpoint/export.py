@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxlm.checkpoint.hub_weights import INDEX, SINGLE, Naming, some
+from jaxlm.checkpoint.integrity import digests
 from jaxlm.checkpoint.run_folder import locked
 from jaxlm.checkpoint.saved import SavedModel, Weights
 from jaxlm.config.errors import ConfigError, DataError, RunError
@@ -27,9 +28,10 @@ from jaxlm.data.tokenizer import named_tokens
 from jaxlm.data.tokenizer_files import TEMPLATE_FILE, tokenizer_files
 from jaxlm.importers.families import FAMILIES
 from jaxlm.importers.hugging_face import as_family, exact_family, read_config
+from jaxlm.parallel.peers import Peers
 
 FORMAT = 1
-MARKER = "jaxlm.json"  # lists what an export wrote, and so may replace
+MARKER = "jaxlm.json"  # the checksums of what an export wrote, and so may replace
 SHARD_BYTES = 2 * 10**9
 
 log = logging.getLogger("jaxlm")
@@ -43,9 +45,10 @@ def export(saved: SavedModel, out: Path, dtype: str, shard_bytes: int = SHARD_BY
     texts, weights = text_files(saved, kind, dtype), saved.weights()
     with appearing_whole(out) as folder:
         texts |= write_weights(folder, Naming(saved.model, FAMILIES[kind]), weights, jnp.dtype(dtype), shard_bytes)
-        files = sorted({MARKER, *texts, *(file.name for file in folder.iterdir())})
-        for name, text in (texts | {MARKER: json.dumps({"format": FORMAT, "files": files})}).items():
+        for name, text in texts.items():
             (folder / name).write_text(text, "utf-8")
+        marker = json.dumps({"format": FORMAT, "files": checksums(folder, [file.name for file in folder.iterdir()])})
+        (folder / MARKER).write_text(marker)
         for file in folder.iterdir():
             shutil.copymode(folder / MARKER, file)  # safetensors lets only the owner read
             sync(file)
@@ -71,10 +74,12 @@ def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
         tokenizer = saved.tokenizer()
         texts = tokenizer_files(tokenizer, saved.data.chat_template)
         end_of_turn = ChatEncoder(tokenizer, saved.data.chat_template).end_of_turn()
-        ends = list(dict.fromkeys(saved.end_ids or (tokenizer.eod, *end_of_turn)))
+        ends = saved.end_ids(tokenizer.eod, *end_of_turn)
         for key in ("bos_token", "pad_token"):
             ids[f"{key}_id"] = tokenizer.special.get(named_tokens(tokenizer).get(key, ""), ids[f"{key}_id"])
         ids["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    if (ids["pad_token_id"] or 0) >= saved.model.vocab_size:  # transformers would look for its row
+        ids["pad_token_id"] = None
     generation = {key: x for key, x in {**saved.generation, **ids}.items() if x is not None and key[0] != "_"}
     return texts | {
         "config.json": json.dumps(settings | ids | {"dtype": dtype, "torch_dtype": dtype}, indent=2),
@@ -136,11 +141,18 @@ def unstacked(weights: Weights, naming: Naming, parts: list[str]) -> Iterator[tu
         yield from (pair for pair in pairs if pair[0] in parts)
 
 
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    return digests(folder, names, Peers(), "main")
+
+
 def check_replaceable(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise DataError(f"{out} is a file. Give --out a new folder.")
-    ours = read_json(out / MARKER).get("files", ()) if (out / MARKER).is_file() else ()
-    if foreign := sorted(file.name for file in out.glob("*") if file.name not in ours):
+    ours = read_json(out / MARKER).get("files") if (out / MARKER).is_file() else None
+    names = {file.name for file in out.glob("*")}
+    if isinstance(ours, dict):
+        names -= {MARKER, *(name for name, x in checksums(out, names & set(ours)).items() if x == ours[name])}
+    if foreign := sorted(names):
         raise DataError(f"{out} holds {some(foreign)}, which jaxlm did not write. Give --out a new folder.")
 
 

@@ -1,5 +1,6 @@
 """A model that someone has saved: a run, one of its checkpoints, a Hugging Face folder or a hub name."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm.checkpoint.hub_weights import INDEX, SINGLE, HubWeights, some
-from jaxlm.checkpoint.integrity import NOTE, Damaged, read_note, steps_in, verified
-from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
+from jaxlm.checkpoint.integrity import NOTE, Damaged, Note, read_note, steps_in, verified
+from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER, read_record
 from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.hub import WAYS_TO_NAME, find_file, is_local, read_json
 from jaxlm.config.load import checked, override
@@ -40,12 +41,12 @@ class SavedModel:
     weights: Callable[[], Weights]  # may download
     family: str | None = None
     generation: Mapping[str, Any] = field(default_factory=dict)  # as in generation_config.json
+    has_other_tokenizer: bool = False  # one that the user named
 
-    @property
-    def end_ids(self) -> tuple[int, ...]:
-        """Those that its own files say end a generation."""
-        ends = self.generation.get("eos_token_id")
-        return tuple(i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int))
+    def end_ids(self, *trained: int) -> list[int]:
+        """A published model's files have the last word. A run also ends on the tokens that it was trained to."""
+        stated = stated_ends(self.generation)
+        return list(dict.fromkeys(stated if stated and self.family else (*trained, *stated)))
 
     def require(self, objective: str, work: str) -> None:
         if self.model.objective != objective:
@@ -70,12 +71,18 @@ class SavedModel:
                 f"{self.name} has no tokenizer.json. Name the tokenizer that it was trained with: --tokenizer=NAME."
             )
         tokenizer = load_tokenizer(self.data.tokenizer, self.data.eod_token)
-        if tokenizer.eod >= self.model.vocab_size:
+        spare = sum(i >= self.model.vocab_size for i in tokenizer.special.values())  # such as a padding token
+        if max(tokenizer.eod + 1, (tokenizer.vocab_size - spare) * self.has_other_tokenizer) > self.model.vocab_size:
             raise ConfigError(
                 f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, and {self.name} only "
                 f"{self.model.vocab_size:,}. Name the one that it was trained with: --tokenizer=NAME."
             )
         return tokenizer
+
+
+def stated_ends(generation: Mapping[str, Any]) -> list[int]:
+    ends = generation.get("eos_token_id")
+    return [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
 
 
 def open_model(name: str, tokenizer: str | None = None) -> SavedModel:
@@ -90,7 +97,8 @@ def open_model(name: str, tokenizer: str | None = None) -> SavedModel:
     else:
         saved = from_hugging_face(name)
     if tokenizer:
-        saved = replace(saved, data=replace(saved.data, tokenizer=tokenizer, eod_token=None, chat_template=None))
+        data = replace(saved.data, tokenizer=tokenizer, eod_token=None, chat_template=None)
+        saved = replace(saved, data=data, has_other_tokenizer=True)
     return saved
 
 
@@ -112,6 +120,17 @@ def newest_good(workdir: Path) -> Path:
     raise DataError(f"The run {workdir} has no {'good ' * bool(steps)}checkpoint. Train it until it has saved one.")
 
 
+def tokenizer_copy(checkpoint: Path, note: Note) -> Path | None:
+    """That of its own run. A checkpoint that was copied elsewhere may lie beside any other."""
+    steps = checkpoint.resolve().parent
+    if steps.name != "checkpoints" or not (steps.parent / TOKENIZER_FOLDER / "tokenizer.json").exists():
+        return None
+    with contextlib.suppress(DataError, KeyError):
+        if read_record(steps.parent)[1]["history"]["run"] != note["history"]["run"]:
+            return None
+    return steps.parent / TOKENIZER_FOLDER
+
+
 def from_checkpoint(folder: Path) -> SavedModel:
     def weights() -> Weights:
         from jaxlm.checkpoint.store import StoredWeights  # Orbax takes seconds to import
@@ -119,15 +138,16 @@ def from_checkpoint(folder: Path) -> SavedModel:
         check_weights(folder.resolve())
         return StoredWeights(folder)
 
-    config, copy = checked(read_note(folder)["config"]), folder.resolve().parent.parent / TOKENIZER_FOLDER
+    note = read_note(folder)
+    config, copy = checked(note["config"]), tokenizer_copy(folder, note)
     own = config.data
     kept = {key: getattr(own, key) for key in ("seq_len", "isolate_documents", "reset_positions", "mask_eod_loss")}
     kept |= {key: getattr(own, key) for key in ("masking", "questions", "images", "skip_bad_lines")} | {
         "cloze": replace(own.cloze, titles=None)
     }
     data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
-    data = replace(settings_for(str(copy)) if (copy / "tokenizer.json").exists() else data, **kept)
-    return SavedModel(str(folder), config.model, data, weights)
+    data = replace(settings_for(str(copy)) if copy else data, **kept)
+    return SavedModel(str(folder), config.model, data, weights, generation=note.get("generation", {}))
 
 
 def from_hugging_face(name: str) -> SavedModel:

@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
             )
             from jaxlm.inference.harness import Model
 
-            scores = tasks.score(Model(saved.model, tokenizer, saved.end_ids).on(load_engine(saved, args.dtype)))
+            scores = tasks.score(Model(saved.model, tokenizer, saved.generation).on(load_engine(saved, args.dtype)))
     if args.json:
         plain = {
             task: {key: x if math.isfinite(x) else None for key, x in each.items()} for task, each in scores.items()

@@ -25,8 +25,8 @@ class HeldOutBatches:
         """The bytes of text that the targets stand for; 0 without a tokenizer."""
         if self.tokenizer is None:
             return 0
-        rows = zip(batch["targets"], batch["weights"], strict=True)
-        return sum(self.tokenizer.count_bytes(targets[weights > 0]) for targets, weights in rows)
+        rows = zip(batch["inputs"], batch["targets"], batch["weights"] > 0, strict=True)
+        return sum(self.tokenizer.count_bytes(targets[counts], inputs[counts]) for inputs, targets, counts in rows)
 
 
 def held_out_batches(sources: Sources) -> dict[str, HeldOutBatches]:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,8 @@ from jaxlm.config.hub import find_file, read_json
 
 # Looked for, in this order, when the tokenizer's own files name no end token.
 COMMON_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+# How SentencePiece and byte-level BPE spell a space, and how SentencePiece spells one byte.
+PIECE_SPACE, BYTE_SPACE, BYTE_PIECE = "\u2581", "\u0120", re.compile(r"^<0x[0-9A-F]{2}>$")
 
 
 class Tokenizer(Protocol):
@@ -41,8 +44,8 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: np.ndarray, special: bool = False) -> str: ...
 
-    def count_bytes(self, ids: np.ndarray) -> int:
-        """The length in UTF-8 of the text that the ids stand for. Special tokens have none."""
+    def count_bytes(self, ids: np.ndarray, before: np.ndarray) -> int:
+        """The length in UTF-8 of the ids' text, given the id before each. Special tokens have none."""
 
 
 class ByteTokenizer:
@@ -71,7 +74,7 @@ class ByteTokenizer:
         data = (known - (known >= 255)).astype(np.uint8).tobytes()  # a model may give 255, and 254 is as invalid
         return data.replace(b"\xff", self.eod_text.encode() * special).decode(errors="replace")
 
-    def count_bytes(self, ids: np.ndarray) -> int:
+    def count_bytes(self, ids: np.ndarray, before: np.ndarray) -> int:
         return int(np.sum(ids < 256))
 
 
@@ -146,15 +149,30 @@ class HubTokenizer:
     def decode(self, ids: np.ndarray, special: bool = False) -> str:
         return self.inner.decode(ids[ids < self.vocab_size].tolist(), skip_special_tokens=not special)
 
-    def count_bytes(self, ids: np.ndarray) -> int:
-        if (self.definition.get("decoder") or {}).get("type") == "ByteLevel":
-            return int(self.byte_lengths[ids].sum())  # exact even where the ids end inside a character
-        return len(self.decode(ids).encode())
+    def count_bytes(self, ids: np.ndarray, before: np.ndarray) -> int:
+        """Token by token where that can be told, since the ids may begin or end inside a character."""
+        if self.byte_lengths is None:
+            return len(self.decode(ids).encode())
+        firsts = ids[np.isin(before, list(self.special.values()))]
+        return int(self.byte_lengths[ids].sum() - np.isin(firsts, self.ids_with_added_space).sum())
 
     @functools.cached_property
-    def byte_lengths(self) -> np.ndarray:
+    def ids_with_added_space(self) -> np.ndarray:
+        """Those whose space is not the text's when they begin one. SentencePiece usually puts one there."""
+        adds = self.byte_lengths is not None and self.byte_lengths[self.encode(["a"])[0]].sum() == 2
+        return np.array([i for token, i in self.vocab.items() if adds and token[:1] in (PIECE_SPACE, BYTE_SPACE)], int)
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray | None:
+        decoder = json.dumps(self.definition.get("decoder"), ensure_ascii=False)
+        if '"ByteLevel"' in decoder:
+            sizes = [len(token) for token in self.vocab]  # one character for each byte
+        elif PIECE_SPACE in decoder:
+            sizes = [len(BYTE_PIECE.sub(" ", token).replace(PIECE_SPACE, " ").encode()) for token in self.vocab]
+        else:
+            return None
         lengths = np.zeros(self.vocab_size, np.int64)
-        lengths[list(self.vocab.values())] = [len(token) for token in self.vocab]  # one character for each byte
+        lengths[list(self.vocab.values())] = sizes
         for token in self.definition.get("added_tokens", ()):
             lengths[self.vocab[token["content"]]] = 0 if token["special"] else len(token["content"].encode())
         return lengths

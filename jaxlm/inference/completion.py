@@ -21,7 +21,7 @@ class Completion:
         self.tokenizer = tokenizer = saved.tokenizer()
         self.stops = [stop for stop in stops if stop not in tokenizer.special]
         self.end_ids = {
-            *(saved.end_ids or [tokenizer.eod]),
+            *saved.end_ids(tokenizer.eod),
             *(tokenizer.special[s] for s in stops if s in tokenizer.special),
         }
         if not prompt or not is_valid(prompt):
@@ -37,6 +37,10 @@ class Completion:
         else:
             self.prompt = [*tokenizer.frame[0], *tokenizer.encode([prompt])[0].tolist()]
         self.limit = self.checked_limit(saved, max_tokens)
+        # Some tokenizers drop the space before a text's first word, so the end of the prompt is decoded along. Some
+        # lose a whole run of bytes that begins inside a character.
+        tails = (self.prompt[-count:] for count in range(4, 8))
+        self.tail = next((ids for ids in tails if "\ufffd" not in tokenizer.decode(np.array(ids))), self.prompt)
         self.token_ids: list[int] = []
         self.text, self.has_stopped = "", False
 
@@ -58,8 +62,7 @@ class Completion:
     def update(self, token_ids: list[int]) -> None:
         """`token_ids` keeps the token that ends the text; `text` has neither that nor a stop."""
         self.token_ids, at_end = token_ids, token_ids[-1] in self.end_ids
-        # Some tokenizers drop the space before a text's first word, so the end of the prompt is decoded along.
-        tail, shown = self.prompt[-4:], token_ids[: len(token_ids) - at_end]
+        tail, shown = self.tail, token_ids[: len(token_ids) - at_end]
         before, text = (self.tokenizer.decode(np.array(ids, np.int64)) for ids in (tail, tail + shown))
         text = (
             text.removeprefix(before) if text.startswith(before) else self.tokenizer.decode(np.array(shown, np.int64))

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jaxtyping import Bool, Float, Int
 
+from jaxlm.config.errors import ConfigError
 from jaxlm.config.layouts import tensor_sizes
 from jaxlm.config.schema import MeshConfig, ModelConfig, PrecisionConfig
 from jaxlm.model.params import Params, bind
@@ -58,6 +59,10 @@ class Engine:
             x = self.layout.to_shards({name: x})[name]
             sharding = NamedSharding(self.mesh, self.layout.shard_specs[name])
             self.weights[name] = jax.device_put(x, sharding).block_until_ready()
+
+    def overflow(self) -> ConfigError:
+        cure = "Use bfloat16 or float32." if self.dtype == jnp.float16 else "Check its weights, or take earlier ones."
+        return ConfigError(f"The model's logits are not finite in {self.dtype}. {cure}")
 
     def on_each_device(
         self, function: Callable[..., Any], in_specs: Sequence[Any], out_specs: Any

@@ -1,7 +1,7 @@
 """Generates with a cache of keys and values. Prompts are padded on the left, so a batch grows at one place."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxlm.data.files import warn_once
 from jaxlm.inference.engine import Engine, masked_attention, power_of_two
 from jaxlm.inference.prefix_tree import Tokens
 from jaxlm.model.params import Params
@@ -22,6 +23,9 @@ Cache = list[tuple[Array, Array]]  # for each layer, keys and values as [batch, 
 SPLIT_ON_BOTH = PartitionSpec(DATA, TENSOR)
 SHORTEST_PROMPT, CACHE_STEP = 16, 64
 MOST_ROWS, CACHE_BYTES = {"cpu": 16, "gpu": 64}, {"cpu": 2**30, "gpu": 2**33}  # for each replica
+NEUTRAL_SETTINGS = dict(num_beams=1, no_repeat_ngram_size=0, min_length=0, min_new_tokens=0) | dict.fromkeys(
+    ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "forced_eos_token_id")
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,14 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float = 1.0
+
+
+def models_penalty(generation: Mapping[str, Any]) -> float:
+    """Of the settings in a generation_config.json that change even greedy text, this is the one that we follow."""
+    if others := [key for key, usual in NEUTRAL_SETTINGS.items() if generation.get(key) not in (usual, None, [])]:
+        warn_once(f"The model generates with {', '.join(others)}, which jaxlm does not apply. Its text may differ.")
+    return float(generation.get("repetition_penalty") or 1)
 
 
 def sample(logits: Array, sampling: Sampling, key: Array) -> Array:
@@ -75,15 +87,22 @@ class Generator:
 
     def next_tokens(
         self, sampling: Sampling, weights: Params, cache: Cache, tokens: Array, rows: dict[str, Array], start: Array
-    ) -> tuple[Array, Cache]:
+    ) -> tuple[Array, Cache, dict[str, Array]]:
+        """A row whose logits are not finite gets -1."""
         logits, cache = self.mapped(weights, cache, tokens, rows["padding"], start)
+        logits = logits[:, : self.engine.config.vocab_size]
+        if (penalty := sampling.repetition_penalty) != 1:
+            is_real = start + jnp.arange(tokens.shape[1]) >= rows["padding"][:, None]
+            seen = jax.vmap(lambda seen, ids, real: seen.at[ids].max(real))(rows["seen"], tokens, is_real)
+            logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+            rows = rows | {"seen": seen}
 
         def choose(logits: Array, seed: Array, number: Array, position: Array) -> Array:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), number), position)
-            return sample(logits[: self.engine.config.vocab_size], sampling, key)
+            return jnp.where(jnp.isfinite(logits).all(), sample(logits, sampling, key), -1)
 
         chosen = jax.vmap(choose)(logits, rows["seed"], rows["number"], start + tokens.shape[1] - rows["padding"])
-        return self.engine.for_every_host(chosen[:, None].astype(jnp.int32)), cache
+        return self.engine.for_every_host(chosen[:, None].astype(jnp.int32)), cache, rows
 
     def columns(self, prompts: dict[int, Tokens], count: int, sampling: Sampling, seed: int) -> Iterator[list[int]]:
         """The next token of each prompt, `count` times. Each is read while the one after it is being computed."""
@@ -97,17 +116,18 @@ class Generator:
         )
         for row, (number, prompt) in enumerate(prompts.items()):
             padded[row, -len(prompt) :], numbers[row], padding[row] = prompt, number, length - len(prompt)
+        seen = {"seen": np.zeros((size, model.vocab_size), bool)} if sampling.repetition_penalty != 1 else {}
         tokens, rows = engine.by_rows(
-            (padded, dict(padding=padding, number=numbers, seed=np.full(size, seed, np.uint32)))
+            (padded, dict(padding=padding, number=numbers, seed=np.full(size, seed, np.uint32), **seen))
         )
         shape = (size, model.kv_heads, -(-(length + count) // CACHE_STEP) * CACHE_STEP, model.head_dim)
         zeros = functools.partial(jnp.zeros, shape, engine.dtype, device=NamedSharding(engine.mesh, SPLIT_ON_BOTH))
         cache = [(zeros(), zeros()) for _ in range(model.layers)]
-        tokens, cache = self.step(sampling, engine.weights, cache, tokens, rows, np.int32(0))
+        tokens, cache, rows = self.step(sampling, engine.weights, cache, tokens, rows, np.int32(0))
         for place in range(length, length + count):
             ready = tokens
             if place + 1 < length + count:
-                tokens, cache = self.step(sampling, engine.weights, cache, tokens, rows, np.int32(place))
+                tokens, cache, rows = self.step(sampling, engine.weights, cache, tokens, rows, np.int32(place))
             yield np.asarray(ready)[: len(prompts), 0].tolist()
 
     def generate(
@@ -135,6 +155,8 @@ class Generator:
             for column in self.columns(batch, max(limits[number] for number in batch), sampling, seed):
                 for number, token in zip(batch, column, strict=True):
                     if number in running:
+                        if token < 0:
+                            raise engine.overflow()
                         results[number].append(token)
                         if has_ended(number, results[number]) or len(results[number]) == limits[number]:
                             running.remove(number)

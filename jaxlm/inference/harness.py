@@ -1,6 +1,8 @@
 """Our model class for lm-eval. It cuts and truncates requests as lm-eval's Hugging Face back end does."""
 
 import collections
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,23 +11,25 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from jaxlm.checkpoint.saved import stated_ends
 from jaxlm.config.errors import ConfigError
 from jaxlm.config.schema import ModelConfig
 from jaxlm.data.tokenizer import Tokenizer, named_tokens
 from jaxlm.inference.engine import Engine
-from jaxlm.inference.generation import Generator, Sampling
+from jaxlm.inference.generation import Generator, Sampling, models_penalty
 from jaxlm.inference.scoring import Scorer
 
 SEED = 1234
-NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1.0}
+NEUTRAL_OPTIONS = {"num_beams": 1}
 
 
 class Model(TemplateLM):
     """Until it is given an engine it only checks the requests, and its answers are blank."""
 
-    def __init__(self, model: ModelConfig, tokenizer: Tokenizer, end_ids: tuple[int, ...] = ()) -> None:
+    def __init__(self, model: ModelConfig, tokenizer: Tokenizer, generation: Mapping[str, Any]) -> None:
         super().__init__()
-        self.codec, self.end_ids = tokenizer, {tokenizer.eod, *end_ids}
+        self.codec, self.end_ids = tokenizer, {tokenizer.eod, *stated_ends(generation)}
+        self.generation = generation
         self.max_length, self.vocab_size = model.max_positions, model.vocab_size
         self.scorer: Scorer | None = None
         self.generator: Generator | None = None
@@ -91,6 +95,8 @@ class Model(TemplateLM):
         stops, limit = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
         sampling = Sampling(options.pop("temperature", 1.0), options.pop("top_k", 50), options.pop("top_p", None))
         sampling = sampling if options.pop("do_sample") else Sampling()
+        penalty = options.pop("repetition_penalty", None) or models_penalty(self.generation)
+        sampling = replace(sampling, repetition_penalty=penalty)
         if unknown := [key for key, value in options.items() if NEUTRAL_OPTIONS.get(key) != value]:
             raise ConfigError(f"A task generates with {', '.join(unknown)}, which jaxlm does not implement.")
         if limit >= self.max_length:

@@ -1,10 +1,12 @@
 """A run's evaluation: the held-out loss, SQuAD's scores and lm-eval's tasks, on the live weights."""
 
+import logging
 import time
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.sources import reports_each_source
 from jaxlm.data.batches import identity_of
 from jaxlm.data.files import warn_once
@@ -20,13 +22,15 @@ from jaxlm.inference.tasks import Scores, Tasks
 from jaxlm.step.compile import jit_eval_step
 from jaxlm.step.state import Setup, TrainState
 
+log = logging.getLogger("jaxlm")
+
 
 def named(scores: Scores) -> dict[str, float]:
     return {f"tasks/{task}/{key}": x for task, each in scores.items() for key, x in each.items()}
 
 
 class Evaluation:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, generation: Mapping[str, Any]) -> None:
         config = sources.config
         self.held_out, self.by_name = held_out_batches(sources), reports_each_source(config)
         self.questions = {n: b for n, b in self.held_out.items() if isinstance(b.samples, QuestionWindows)}
@@ -40,7 +44,7 @@ class Evaluation:
         if self.tasks and self.tokenizer:
             from jaxlm.inference.harness import Model
 
-            self.model = Model(config.model, self.tokenizer)
+            self.model = Model(config.model, self.tokenizer, generation)
             self.task_metrics = set(named(self.tasks.score(self.model)))  # a task that cannot run fails now
 
     def __bool__(self) -> bool:
@@ -90,7 +94,10 @@ class Evaluation:
         if self.tasks:
             tasks_began = time.perf_counter()
             self.engine.load(state.params.items())
-            metrics |= named(self.tasks.score(self.model))
+            try:
+                metrics |= named(self.tasks.score(self.model))
+            except (ConfigError, DataError) as error:  # some faults need real answers to show, and are not worth a run
+                log.warning(f"This evaluation has no scores of tasks, and training goes on. {error}")
             self.engine.weights.clear()  # the next step needs the room
             metrics["tasks_seconds"] = time.perf_counter() - tasks_began
         return metrics | {"eval_seconds": time.perf_counter() - began}

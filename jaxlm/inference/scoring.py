@@ -79,4 +79,6 @@ class Scorer:
         sums = np.zeros((len(requests), 2))
         for numbers, results in passes:
             np.add.at(sums, numbers[numbers >= 0], np.asarray(results)[numbers >= 0])
+        if not np.isfinite(sums).all():
+            raise self.engine.overflow()
         return [(float(total), bool(hits == len(r[1]))) for (total, hits), r in zip(sums, requests, strict=True)]

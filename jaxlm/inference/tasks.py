@@ -86,7 +86,7 @@ class Tasks:
                 raise
             raise DataError(
                 f"lm-eval cannot run {', '.join(self.loaded['tasks'])[:200]}: {type(error).__name__}: "
-                f"{str(error)[:500]}\nCheck the task's file, and that it has enough examples for the few shots."
+                f"{str(error)[:500]}\nCheck the task's file: its metrics, and its examples for any few shots."
             ) from error
         return {
             task: {key.removesuffix(",none"): float(x) for key, x in metrics.items() if is_score(key, x)}

@@ -1,6 +1,7 @@
 """Models that cross between jaxlm and transformers, in both directions."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from jaxlm.checkpoint.saved import open_model
 from jaxlm.data.chat import ChatEncoder
 from jaxlm.data.tokenizer import load_tokenizer
 from jaxlm.main import run_command
-from tests.families import OPTIONS, config_of, exported, logits_of, weights_of, write_tasks
+from tests.families import OPTIONS, config_of, exported, logits_of, random_model, weights_of, write_tasks
 from tests.helpers import assert_close, take_steps, tiny
 
 pytestmark = pytest.mark.oracle
@@ -153,7 +154,7 @@ def test_each_kind_of_request_gets_the_answers_of_lm_evals_own_back_end(tmp_path
     tasks = Tasks(EvalConfig(tasks=names, include_path=write_tasks(tmp_path), fewshot=5))  # past the context of 64
     tasks.loaded["tasks"]["roll"].set_config("num_fewshot", 0)
     for model in (
-        Model(saved.model, saved.tokenizer()).on(load_engine(saved, "float32")),
+        Model(saved.model, saved.tokenizer(), saved.generation).on(load_engine(saved, "float32")),
         HFLM(folder, dtype="float32", device="cpu"),
     ):
         scores = tasks.score(model)
@@ -162,3 +163,13 @@ def test_each_kind_of_request_gets_the_answers_of_lm_evals_own_back_end(tmp_path
     assert answers.pop("write") == their_answers.pop("write")
     assert_close(answers, their_answers, 1e-5)
     assert_close(scores, their_scores, 1e-4)
+
+
+def test_a_models_repetition_penalty_is_followed_as_in_transformers(tmp_path, capsys):
+    export(replace(random_model("llama"), generation=dict(repetition_penalty=1.3)), tmp_path, "float32")
+    model, prompts = theirs(tmp_path), ["The miller paints a long wall", "Hi"]
+    ours = generated(capsys, f"--model={tmp_path}", *(f"--prompt={p}" for p in prompts), "--max_tokens=30")
+    expected = [their_greedy(model, list(prompt.encode()), 30) for prompt in prompts]
+    assert [each["token_ids"] for each in ours["completions"]] == expected
+    model.generation_config.repetition_penalty = 1.0
+    assert their_greedy(model, list(b"Hi"), 30) != expected[1]

@@ -16,6 +16,7 @@ from jaxlm.config.load import checked, shipped_names
 from jaxlm.data.tokenizer import load_tokenizer
 from jaxlm.importers.hugging_face import exact_family
 from tests.families import OPTIONS, exported, random_model, weights_of
+from tests.helpers import word_tokenizer
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
@@ -23,7 +24,7 @@ def test_a_model_comes_back_from_its_shards_as_it_was(kind, tmp_path):
     model = random_model(kind)
     export(model, tmp_path / "out", "float32", shard_bytes=30_000)
     back = open_model(str(tmp_path / "out"))
-    assert (back.family, back.data.tokenizer, back.end_ids) == (kind, "bytes", (256,))
+    assert (back.family, back.data.tokenizer, back.end_ids()) == (kind, "bytes", [256])
     assert len(list(tmp_path.glob("out/model-*.safetensors"))) > 2
     np.testing.assert_equal(weights_of(back), dict(model.weights()))
 
@@ -92,6 +93,12 @@ def test_an_export_replaces_its_own_folder_and_no_other(tmp_path):
     with pytest.raises(DataError, match=r"holds README\.md"):
         exported("llama", out)
     assert (out / "README.md").read_text() == "mine"
+    (out / "README.md").unlink()
+    weights = out / "model.safetensors"
+    weights.write_bytes(tuned := weights.read_bytes()[:-4] + b"mine")
+    with pytest.raises(DataError, match=r"holds model\.safetensors"):
+        exported("llama", out)
+    assert weights.read_bytes() == tuned
 
 
 def test_a_failed_export_leaves_the_last_one_and_nothing_else(tmp_path, monkeypatch):
@@ -124,6 +131,16 @@ def test_a_sources_generation_settings_are_exported_and_a_stray_file_is_no_model
     (tmp_path / "other.safetensors").touch()
     with pytest.raises(DataError, match="is one file"):
         open_model(str(tmp_path / "other.safetensors"))
+
+
+def test_only_special_tokens_may_lie_past_the_models_rows(tmp_path):
+    source = exported("llama", tmp_path / "m", vocab_size=257)
+    fitting = word_tokenizer(tmp_path, [f"w{i}" for i in range(256)], ["[PAD]"])
+    (tmp_path / "tokenizer/tokenizer_config.json").write_text('{"pad_token": "[PAD]"}')
+    export(open_model(source, fitting), tmp_path / "out", "float32")
+    assert json.loads((tmp_path / "out/config.json").read_text())["pad_token_id"] is None
+    with pytest.raises(ConfigError, match="has 301 tokens"):
+        open_model(source, word_tokenizer(tmp_path / "out", [f"w{i}" for i in range(300)])).tokenizer()
 
 
 def test_the_exported_byte_tokenizer_gives_bytes(tmp_path):

@@ -1,12 +1,15 @@
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.checkpoint.export import export
 from jaxlm.checkpoint.init_from import with_source
+from jaxlm.checkpoint.saved import open_model
 from jaxlm.config.load import checked
 from jaxlm.main import run_command
 from tests.families import config_of, exported, random_model, weights_of
@@ -74,6 +77,20 @@ def test_a_run_starts_from_another_with_a_fresh_optimizer_and_resumes_without_it
     shutil.rmtree(tmp_path / "first")
     jaxlm.train(starting_from(tmp_path / "first", **changes), tmp_path / "broken")
     np.testing.assert_equal(stored_arrays(tmp_path / "broken", 6), stored_arrays(tmp_path / "whole", 6))
+
+
+def test_a_run_keeps_its_sources_generation_settings_and_a_copied_checkpoint_its_tokenizer(corpus, tmp_path):
+    export(replace(random_model("llama"), generation=dict(eos_token_id=7, top_p=0.9)), tmp_path / "m", "float32")
+    for stop in (1, 2):
+        config = starting_from(tmp_path / "m", train=dict(stop_at=stop), data=dict(train=corpus), eval=dict(every=0))
+        jaxlm.train(config, tmp_path / "run")
+        shutil.rmtree(tmp_path / "m", ignore_errors=True)
+    export(open_model(str(tmp_path / "run")), tmp_path / "out", "float32")
+    assert open_model(str(tmp_path / "out")).generation == dict(eos_token_id=[256, 7], top_p=0.9)
+
+    word_tokenizer(tmp_path, ["a"])
+    copy = shutil.copytree(tmp_path / "run/checkpoints/2", tmp_path / "keep/best")
+    assert open_model(str(copy)).data.tokenizer == "bytes"
 
 
 def test_a_plan_needs_no_source_if_it_has_a_vocabulary(tmp_path, capsys):

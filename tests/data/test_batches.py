@@ -14,7 +14,16 @@ from jaxlm.data.builtin import FILE_NAME
 from jaxlm.data.completion import completed
 from jaxlm.data.held_out import held_out_batches
 from jaxlm.data.sources import Sources
-from tests.helpers import sentences, stream, text_config, tiny, training_batches, write_jsonl, write_pair
+from tests.helpers import (
+    piece_tokenizer,
+    sentences,
+    stream,
+    text_config,
+    tiny,
+    training_batches,
+    write_jsonl,
+    write_pair,
+)
 
 
 def inputs(config, steps, name="inputs"):
@@ -111,6 +120,15 @@ def test_the_split_holds_out_the_last_documents_and_counts_each_token_once(tmp_p
     np.testing.assert_array_equal(np.concatenate([b["targets"][b["weights"] > 0] for b in batches]), held[1:])
     assert sum(batches.count_bytes(batch) for batch in batches) == np.sum(held[1:] != 256)
     assert len(TrainingBatches(Sources(config)).samples["train"]) == (len(stream(texts)) - len(held) - 1) // 16
+
+
+@pytest.mark.parametrize("length", [4, 7, 64])
+def test_sentencepieces_bytes_are_the_texts_however_the_windows_cut_it(length, corpus, tmp_path):
+    texts = ["a 안녕하세요 aé", "a a 日本語", "🙂 b"]
+    data = dict(eval=write_jsonl(tmp_path / "held.jsonl", texts), tokenizer=piece_tokenizer(tmp_path), seq_len=length)
+    config = tiny(data=dict(data, train=corpus), model=dict(vocab_size=300), eval=dict(batches=None))
+    batches = held_out_batches(Sources(checked(config)))["eval"]
+    assert sum(batches.count_bytes(batch) for batch in batches) == len("".join(texts).encode()) - len("a")
 
 
 def test_builtin_is_python_and_a_runs_own_copy_comes_first(tmp_path):

@@ -48,4 +48,4 @@ def test_hub_tokenizers_match_transformers_and_count_bytes_exactly(name):
     ours = load_tokenizer(name)
     (ids,) = ours.encode([text])
     assert (ids.tolist(), ours.eod, ours.vocab_size) == (theirs(text).input_ids, theirs.eos_token_id, len(theirs))
-    assert sum(ours.count_bytes(np.array([token])) for token in (*ids, ours.eod)) == len(text.encode())
+    assert sum(ours.count_bytes(np.array([token]), np.array([9])) for token in (*ids, ours.eod)) == len(text.encode())

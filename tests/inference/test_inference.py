@@ -2,12 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from jaxlm.checkpoint.saved import open_model
+from jaxlm.config.errors import ConfigError
+from jaxlm.config.schema import DataConfig
 from jaxlm.inference.completion import Completion
 from jaxlm.inference.engine import Engine
 from jaxlm.inference.generation import Generator, Sampling, sample
@@ -15,7 +18,7 @@ from jaxlm.inference.prefix_tree import packed_rows
 from jaxlm.inference.scoring import Scorer
 from jaxlm.main import run_command
 from tests.families import exported, logits_of, random_model, weights_of
-from tests.helpers import stream, write_jsonl
+from tests.helpers import piece_tokenizer, stream, write_jsonl
 
 LAYOUTS = [("qwen2", 1, 1), ("gpt2", 4, 2), pytest.param("mixtral", 4, 2, marks=pytest.mark.slow)]
 
@@ -101,6 +104,23 @@ def test_streamed_text_holds_back_half_characters_and_stops():
     assert completion.has_stopped
     completion.update([65, 256])
     assert (completion.text, completion.token_ids, completion.has_stopped) == ("A", [65, 256], True)
+
+
+def test_a_prompt_that_ends_in_spelt_out_characters_does_not_garble_what_follows(tmp_path):
+    saved = random_model("llama", vocab_size=300)
+    completion = Completion(replace(saved, data=DataConfig(tokenizer=piece_tokenizer(tmp_path))), "안녕", 20, [], False)
+    completion.update([1 + byte for byte in "하세요".encode()])
+    assert completion.text == "하세요"
+
+
+def test_logits_that_overflow_are_neither_scored_nor_sampled():
+    saved = random_model("llama")
+    engine = Engine(saved.model, "float16", jax.devices()[:1], 1)
+    engine.load((name, x * (3e4 if name == "final_norm.gain" else 1)) for name, x in saved.weights().items())
+    with pytest.raises(ConfigError, match="not finite in float16"):
+        Scorer(engine).score([([1, 2], [3])])
+    with pytest.raises(ConfigError, match="not finite in float16"):
+        Generator(engine).generate([[1, 2]], [3], never)
 
 
 def test_the_command_streams_what_its_json_holds_and_keeps_to_a_learned_context(folder, capsys):

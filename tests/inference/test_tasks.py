@@ -6,7 +6,7 @@ import pytest
 import jaxlm
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.main import run_command
-from tests.families import write_tasks
+from tests.families import write_task, write_tasks
 from tests.helpers import rows, stored_arrays, tiny
 
 pytest.importorskip("lm_eval", reason="tasks need the eval extra")
@@ -49,3 +49,14 @@ def test_a_task_that_cannot_run_fails_before_training(settings, message, tmp_pat
     with pytest.raises((jaxlm.ConfigError, jaxlm.DataError), match=message):
         jaxlm.train(config, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_task_that_fails_only_on_real_scores_does_not_end_the_run(tmp_path, capsys):
+    rolling = dict(output_type="loglikelihood_rolling", doc_to_text="", doc_to_target="text")
+    write_task(tmp_path, "word", [dict(text="語" * 99)], **rolling, metric_list=[dict(metric="word_perplexity")])
+    config = tiny(
+        data=dict(tokenizer="bytes"), model=dict(layers=1), eval=dict(tasks="word", include_path=str(tmp_path))
+    )
+    assert jaxlm.train(config, tmp_path / "run")["step"] == 6
+    assert "training goes on. lm-eval cannot run word: OverflowError" in "".join(capsys.readouterr())
+    assert (tmp_path / "run/checkpoints/6").exists()
