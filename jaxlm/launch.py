@@ -59,7 +59,8 @@ class Run:
         hardware = hardware_of(self.devices)
         self.hardware = dataclasses.replace(hardware, usable_bytes=min(peers.gather(hardware.usable_bytes)))
         self.store = CheckpointStore(workdir, config.checkpoint, peers)
-        self.mirror = Mirror(url, self.store) if (url := config.checkpoint.mirror) and peers.is_first else None
+        url = config.checkpoint.mirror
+        self.mirror = Mirror(url, self.store, lambda: self.history) if url and peers.is_first else None
         self.recovery = Recovery(self.store, self.mirror)
         self.stored = stored = self.recovery.starting_point(config.resume.step)
 
@@ -87,11 +88,13 @@ class Run:
         self.check_watched()
         identities = self.batches.identities | self.evaluation.identities()
         require_same(peers, {f"the data of {name}": identity for name, identity in identities.items()})
-        self.history = (
+        self.history: History = (
             self.changes.continued_history(self.batches)
             if self.changes
             else History(peers.first(lambda: uuid.uuid4().hex))
         )
+        if (last := max(saved := self.recovery.steps(), default=0)) > self.start:
+            self.history.go_back(self.start, last, saved)
         self.host_rows = HostRows(self.setup.mesh, config.train.global_batch)
         self.first_batch = self.batches.batch(self.start, self.host_rows.rows)
         if self.source:
@@ -212,7 +215,8 @@ class Run:
 
     def restored_state(self, stored: Note) -> TrainState:
         """The guards' window and FP8's scales start afresh if their shapes have changed."""
-        precision, guards = (getattr(checked(stored["config"]), name) for name in ("precision", "guards"))
+        saved_with = checked(stored.get("saved_with", stored["config"]))  # a rollback brings `config` up to date
+        precision, guards = saved_with.precision, saved_with.guards
         precision = dataclasses.replace(self.config.precision, fp8=precision.fp8, fp8_scaling=precision.fp8_scaling)
         before = Setup(dataclasses.replace(self.config, precision=precision, guards=guards), self.devices)
         state, now = self.store.restore(stored["step"], before.abstract_state()), self.config

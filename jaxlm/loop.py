@@ -56,7 +56,7 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
                 raise
             sum_up(workdir, clock, with_report=peers.is_first and not outcome.is_interrupted)
         if run.mirror and (failure := run.mirror.finish()):
-            behind = f"{failure} The checkpoints in {workdir} are whole; the same command again uploads them."
+            behind = f"{failure} The checkpoints in {workdir} are whole. Mend that, and the same command uploads them."
             if not outcome.is_interrupted:
                 raise RunError(behind)
             log.warning(behind)
@@ -114,8 +114,14 @@ def take_steps(
 
     def save(step: int) -> None:
         with recorder.paused(), clock.counting("saving"):
-            store.save(step, state, run.note(step))
+            in_doubt = bool(config.guards.rollback_after and recorder.latest.get("overflows_in_a_row"))
+            store.save(step, state, run.note(step) | {"in_doubt": in_doubt})
         clock.saved(step)
+
+    def replica_fault(step: int) -> Fault | None:
+        if arrays := differing_replicas(state) if config.guards.replica_check_every else None:
+            return Fault(step, step - 1, f"the replicas differ in {', '.join(arrays[:3])}", blames_data=False)
+        return None
 
     def measure(step: int, of_step: Stats) -> None:
         recorder.catch_up()
@@ -146,9 +152,8 @@ def take_steps(
                 measure(step, of_step)
             if name := stages.get(step - 1):
                 recorder.event(step, "stage", f"Stage {name} begins at step {step:,}.", name=name)
-            if is_due(step, config.guards.replica_check_every) and (arrays := differing_replicas(state)):
-                good_until = (step - 1) // config.guards.replica_check_every * config.guards.replica_check_every
-                return Fault(step, good_until, f"the replicas differ in {', '.join(arrays[:3])}", blames_data=False)
+            if is_due(step, config.guards.replica_check_every) and (fault := replica_fault(step)):
+                return fault
             evaluates = bool(run.evaluation) and (is_due(step, config.eval.every) or step in stages)
             if evaluates or stopper.needs_metrics or step == run.stop:
                 recorder.catch_up()
@@ -159,8 +164,8 @@ def take_steps(
             saves, stop = stopper.decide(step, recorder.latest, history, evaluates)
             if saves:
                 recorder.catch_up()
-                if recorder.fault:  # weights that are known to be bad are never saved
-                    return recorder.fault
+                if fault := recorder.fault or replica_fault(step):  # a restore would give every replica one's copy
+                    return fault
                 history.ended = stop.reason if stop and stop.kind == "ended" else None
                 save(step)
             store.check()

@@ -23,7 +23,7 @@ def roll_back(run: Run, fault: Fault, recorder: Recorder) -> None:
             "Look at the data with jaxlm inspect, lower the rate, or raise that key."
         )
 
-    recovery = Recovery(run.store, run.mirror)
+    recovery = Recovery(run.store, run.mirror, is_running=True)
     earliest = now.earlier[-1]["until"] if now.earlier else 0  # before that the data had another order
     steps = [step for step in recovery.steps() if step >= earliest]
     # A checkpoint that has just failed again may hold the fault's seed, so one before it comes first.
@@ -37,15 +37,16 @@ def roll_back(run: Run, fault: Fault, recorder: Recorder) -> None:
     if fault.blames_data:
         detours = [*(detour for detour in detours if detour[0] < target), [target, run.batches.used(fault.step)]]
     then = History(**stored["history"]) if stored else History(now.run)
-    kept = {key: getattr(now, key) for key in ("earlier", "extra_tokens")}
-    run.history = dataclasses.replace(then, **kept, detours=detours, rollbacks=now.rollbacks + 1, rolled_back_to=target)
+    kept = {key: getattr(now, key) for key in ("earlier", "extra_tokens", "returns", "pinned")}
+    history = dataclasses.replace(then, **kept, detours=detours, rollbacks=now.rollbacks + 1, rolled_back_to=target)
+    history.go_back(target, fault.step, recovery.steps())
+    run.history = history
     run.batches.follow(detours)
     run.stored = stored
 
     def record() -> None:
-        if stored:  # so that a crash does not lead into the same fault again
-            own = {key: value for key, value in run.note(target).items() if key in ("data", "used", "history")}
-            write_note(run.store.path(target), stored | own)  # its config still describes its arrays
+        if stored:  # so that a crash neither leads into the same fault again, nor undoes a change of config
+            write_note(run.store.path(target), {"saved_with": stored["config"]} | stored | run.note(target))
         recovery.clear_after(target)
         run.write_record()
         run.store.on_change()

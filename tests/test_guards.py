@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm import loop
 from jaxlm.config.condition import parse_condition
 from jaxlm.config.errors import RunError
 from jaxlm.config.load import checked
@@ -38,6 +39,32 @@ def spoil(monkeypatch):
             return result | change(result) if self.schedule.rows(step)[0][1] // 16 + 1 in steps else result
 
         monkeypatch.setattr(TrainingBatches, "batch", batch)
+
+    return set_up
+
+
+@pytest.fixture
+def corrupt(monkeypatch):
+    """Scales a gain before that call of the step: by a small factor on one replica, by a large one on all."""
+
+    def set_up(call, factor):
+        compile_step, calls = Run.compile, []
+
+        def faulty(run):
+            def step(state, batch, plain=compile_step(run)):  # noqa: B008
+                calls.append(None)
+                if len(calls) == call:
+                    gain = state.params["final_norm.gain"]
+                    shards = enumerate(gain.addressable_shards)
+                    copies = [x.data * (factor if i or factor > 9 else 1) for i, x in shards]
+                    state.params["final_norm.gain"] = jax.make_array_from_single_device_arrays(
+                        gain.shape, gain.sharding, copies
+                    )
+                return plain(state, batch)
+
+            return step
+
+        monkeypatch.setattr(Run, "compile", faulty)
 
     return set_up
 
@@ -124,23 +151,8 @@ def test_fp16_overflows_lower_the_scale_and_need_no_rollback(corpus, tmp_path):
 @pytest.mark.parametrize(
     ("factor", "reason"), [(1.01, "the replicas differ in"), (np.inf, "the weights are not finite")]
 )
-def test_weights_that_go_bad_in_memory_are_rolled_back_and_never_saved(factor, reason, corpus, tmp_path, monkeypatch):
-    compile_step, calls = Run.compile, []
-
-    def faulty(run):
-        def step(state, batch, plain=compile_step(run)):  # noqa: B008
-            calls.append(None)
-            if len(calls) == 10:
-                gain = state.params["final_norm.gain"]
-                copies = [x.data * (factor if i or factor > 9 else 1) for i, x in enumerate(gain.addressable_shards)]
-                state.params["final_norm.gain"] = jax.make_array_from_single_device_arrays(
-                    gain.shape, gain.sharding, copies
-                )
-            return plain(state, batch)
-
-        return step
-
-    monkeypatch.setattr(Run, "compile", faulty)
+def test_weights_that_go_bad_in_memory_are_rolled_back_and_never_saved(factor, reason, corpus, tmp_path, corrupt):
+    corrupt(10, factor)
     jaxlm.train(
         config(corpus, steps=12, mesh=dict(zero=0), guards=dict(replica_check_every=5 * (factor < 9))), tmp_path
     )
@@ -148,6 +160,40 @@ def test_weights_that_go_bad_in_memory_are_rolled_back_and_never_saved(factor, r
     assert (event["step"], event["from_step"], event["passed_over"]) == (5, 10, 5 * (factor > 9))
     assert event["reason"].startswith(reason)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["10", "12", "5"]
+
+
+def test_replicas_are_checked_before_each_save_with_the_optimizer_on_the_host(corpus, tmp_path, corrupt):
+    corrupt(7, 1.01)
+    settings = config(corpus, stop_at=8, mesh=dict(zero=0), guards=dict(replica_check_every=20))
+    settings.train.offload_optimizer = True
+    jaxlm.train(settings, tmp_path)
+    assert events(tmp_path, "rollback", "stop") == [("rollback", 5), ("stop", 8)]
+
+
+def test_a_save_among_bad_updates_displaces_no_checkpoint(corpus, tmp_path, corrupt):
+    corrupt(7, 1e6)
+    saving = dict(every=5, keep=1, mirror=str(tmp_path / "copy"))
+    precision = dict(compute="float16", loss_scale=dict(initial=1024))
+    jaxlm.train(config(corpus, steps=20, mesh=dict(zero=0), precision=precision, checkpoint=saving), tmp_path / "run")
+    assert events(tmp_path / "run", "rollback") == [("rollback", 5)]
+    assert [path.name for path in tmp_path.glob("copy/checkpoints/*")] == ["20"]
+
+
+def test_a_crash_after_a_rollback_undoes_neither_a_change_nor_going_back(corpus, tmp_path, spoil, monkeypatch):
+    def roll_back_and_die(run, *args, plain=loop.roll_back):
+        plain(run, *args)
+        raise KeyboardInterrupt
+
+    jaxlm.train(config(corpus, stop_at=15), tmp_path)
+    spoil([11], not_a_number)
+    settings = config(corpus, steps=14, guards=dict(rollback_after=2), resume=dict(step=10, accept="train"))
+    settings.train.global_batch = 8
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "roll_back", roll_back_and_die)
+        jaxlm.train(settings, tmp_path)
+    settings.resume.accept = ()
+    assert jaxlm.train(settings, tmp_path)["tokens"] == (10 * 16 + 4 * 8) * settings.data.seq_len
+    assert events(tmp_path, "rollback") == [("rollback", 10)]
 
 
 def test_each_way_to_stop_saves_and_only_a_met_condition_is_final(corpus, tmp_path):

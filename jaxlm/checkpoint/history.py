@@ -1,5 +1,6 @@
 """What a run must remember beyond its arrays and its config. Every checkpoint holds it."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,3 +20,16 @@ class History:
     improved_step: int | None = None  # of `stop.metric`
     improved_value: float | None = None
     ended: str | None = None  # why `stop.when` or `stop.patience` ended the run
+    returns: list[list[int]] = field(default_factory=list)  # each time that the run went back: to a step, from a step
+    pinned: list[int] = field(default_factory=list)  # steps that an earlier config saved for good
+
+    def go_back(self, to: int, start: int, saved: Collection[int]) -> None:
+        """`saved` are the steps that have a checkpoint."""
+        self.returns, self.pinned = [*self.returns, [to, start]], [step for step in self.pinned if step <= to]
+        if self.best_step not in saved:  # a later one, now abandoned, took its place
+            self.best_step = self.best_loss = None
+
+    def has_abandoned(self, note: Mapping[str, Any]) -> bool:
+        """Whether the run went back past that checkpoint after saving it. A mirror may still hold it."""
+        since = self.returns[len(History(**note["history"]).returns) :]
+        return any(to < note["step"] <= start for to, start in since)

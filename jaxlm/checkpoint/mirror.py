@@ -12,11 +12,12 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 import fsspec
 
+from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import (
     NOTE,
     Damaged,
@@ -27,7 +28,7 @@ from jaxlm.checkpoint.integrity import (
     read_note,
     without_optimizer,
 )
-from jaxlm.checkpoint.retention import kept_steps, weights_only_steps
+from jaxlm.checkpoint.retention import kept_steps, may_prune, weights_only_steps
 from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER
 from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.errors import ConfigError, RunError
@@ -52,8 +53,8 @@ def without_keys(text: str) -> str:
 class Mirror:
     """Process 0 alone has one."""
 
-    def __init__(self, url: str, store: CheckpointStore) -> None:
-        self.url, self.store, self.workdir = url, store, store.folder.parent
+    def __init__(self, url: str, store: CheckpointStore, history: Callable[[], History]) -> None:
+        self.url, self.store, self.workdir, self.history = url, store, store.folder.parent, history
         try:
             self.fs, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except (ImportError, ValueError) as error:
@@ -71,7 +72,7 @@ class Mirror:
     def reaching(self) -> Iterator[None]:
         try:
             yield
-        except (ConfigError, Damaged):
+        except (ConfigError, Damaged, RunError):
             raise
         except Exception as error:  # each file system has errors of its own
             reason = without_keys(f"{type(error).__name__}: {error}")[:300].rstrip(".")
@@ -87,9 +88,32 @@ class Mirror:
             return sorted(int(name) for name in names if is_step(name))
         return []
 
-    def steps(self) -> list[int]:
+    def notes(self) -> dict[int, Note | None]:
+        """By rising step, for each finished upload. None stands for a damaged one."""
+        notes: dict[int, Note | None] = {}
         with self.reaching():
-            return [step for step in self.listed() if self.read("checkpoints", step, NOTE) is not None]
+            texts = {step: self.read("checkpoints", step, NOTE) for step in self.listed()}
+        for step, text in texts.items():
+            if text is not None:
+                notes[step] = None
+                with contextlib.suppress(Damaged):
+                    notes[step] = parse_note(text, f"{self.url}/checkpoints/{step}")
+        return notes
+
+    def another_run(self) -> str:
+        return f"The mirror {self.url} holds another run than {self.workdir}. Give each its own."
+
+    def check_is_behind(self) -> None:
+        """Before anything is written. It may have been down at the start, or been filled since."""
+        newest = max(self.store.steps(), default=-1)  # read first: a rollback changes the history, then the steps
+        for step, note in reversed(self.notes().items()):
+            if note and note["history"]["run"] != self.history().run:
+                raise RunError(self.another_run())
+            if note and step > newest and not self.history().has_abandoned(note):
+                raise RunError(
+                    f"The mirror {self.url} is ahead, at step {step:,}, and is left as it is. Restart the run to go "
+                    "on from there."
+                )
 
     def read(self, *parts: object) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
@@ -158,6 +182,8 @@ class Mirror:
 
     def bring_up_to_date(self) -> None:
         """The newest first. Nothing is deleted there until that one is whole."""
+        with self.reaching():
+            self.check_is_behind()
         self.upload_run_files()
         newest = None
         for step in reversed(self.store.steps()):
@@ -179,11 +205,14 @@ class Mirror:
                 self.prune(newest)
 
     def prune(self, newest: Note) -> None:
-        """By the run's own rule, since an empty disk gets only the newest back. Later steps were abandoned."""
-        steps = [step for step in self.steps() if step <= newest["step"]]
-        kept = kept_steps(self.store.config, steps, newest["history"]["best_step"])
+        """By the run's own rule, since an empty disk gets only the newest back."""
+        notes, history = self.notes(), self.history()
+        steps = [s for s, note in notes.items() if not (history.has_abandoned(note) if note else s > newest["step"])]
+        kept = kept_steps(self.store.config, steps, newest) if may_prune(newest) else steps
         for step in set(self.listed()) - set(kept):
             self.remove(step)
+        if not may_prune(newest):
+            return
         for step in set(weights_only_steps(self.store.config, kept)) - set(self.store.steps()):
             with contextlib.suppress(Damaged):
                 note = self.note(step)

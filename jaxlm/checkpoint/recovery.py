@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import Damaged, Note, has_optimizer, read_note, verified
 from jaxlm.checkpoint.mirror import Mirror
 from jaxlm.checkpoint.store import CheckpointStore
@@ -17,32 +18,37 @@ log = logging.getLogger("jaxlm")
 class Recovery:
     """Every process makes the same calls. `damaged` gathers what was found so, by step."""
 
-    def __init__(self, store: CheckpointStore, mirror: Mirror | None) -> None:
+    def __init__(self, store: CheckpointStore, mirror: Mirror | None, is_running: bool = False) -> None:
         self.store, self.peers, self.mirror = store, store.peers, mirror
         self.damaged: dict[int, str] = {}
-        self.mirrored = self.peers.first(self.steps_in_mirror)
+        self.mirrored = self.peers.first(lambda: self.steps_in_mirror(is_running))
 
-    def steps_in_mirror(self) -> list[int]:
+    def own_notes(self) -> Iterator[Note]:
+        for step in self.store.steps():
+            with contextlib.suppress(Damaged):
+                yield read_note(self.store.path(step))
+
+    def steps_in_mirror(self, is_running: bool) -> list[int]:
+        """Less those that the run has abandoned."""
         if self.mirror is None:
             return []
         try:
-            steps = self.mirror.steps()
-            theirs, ours = (
-                run_of(map(self.mirror.note, steps[-1:])),
-                run_of(read_note(self.store.path(s)) for s in self.store.steps()[-1:]),
-            )
+            theirs = self.mirror.notes()
         except RunError as error:
-            if not self.store.steps():
+            if not (is_running or self.store.steps()):
                 raise RunError(
                     f"{error} It may hold this run, so nothing is started. Mend that, and try again."
                 ) from None
             log.warning(f"{error} Going on from the checkpoints in {self.store.folder}.")
             return []
-        if theirs and ours and theirs != ours:
-            raise ConfigError(
-                f"The mirror {self.mirror.url} holds another run than {self.store.folder.parent}. Give each its own."
-            )
-        return steps
+        histories = [History(**note["history"]) for note in (*self.own_notes(), *theirs.values()) if note]
+        histories += [self.mirror.history()] if is_running else []
+        if len({history.run for history in histories}) > 1:
+            if is_running:  # the uploads warn of it
+                return []
+            raise ConfigError(self.mirror.another_run())
+        latest = max(histories, key=lambda history: len(history.returns), default=History(""))
+        return [step for step, note in theirs.items() if not (note and latest.has_abandoned(note))]
 
     def steps(self) -> list[int]:
         """The newest first."""
@@ -87,7 +93,7 @@ class Recovery:
             return None
         note = self.newest_whole(steps)
         # A checkpoint that was saved under the same resume.step comes from having gone back there already.
-        if chosen is not None and not (note and note["config"]["resume"]["step"] == chosen <= note["step"]):
+        if chosen is not None and not (note and note["config"]["resume"]["step"] == chosen):
             if chosen not in steps:
                 raise ConfigError(
                     f"resume.step is {chosen}, and {folder} has {either(steps[::-1] or ['no checkpoint'])}."
@@ -109,9 +115,3 @@ class Recovery:
         for later in (each for each in reversed(self.store.steps()) if each > step):
             place = self.store.set_aside(later, "damaged" if later in self.damaged else "abandoned")
             log.warning(f"The checkpoint of step {later:,} is set aside as {place}.")
-
-
-def run_of(notes: Iterable[Note]) -> str | None:
-    with contextlib.suppress(Damaged):
-        return next((note["history"]["run"] for note in notes), None)
-    return None

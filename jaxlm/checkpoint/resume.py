@@ -2,11 +2,13 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import Note
+from jaxlm.checkpoint.retention import no_longer_named
 from jaxlm.checkpoint.run_folder import config_json
 from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.errors import ConfigError, DataError
@@ -15,6 +17,7 @@ from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS
 from jaxlm.config.parse import flattened
 from jaxlm.config.resolve import phases, resolve
 from jaxlm.config.schema import Config
+from jaxlm.config.sources import key_of, training_sources
 from jaxlm.data.batches import TrainingBatches
 
 # The first pattern that matches a changed key says what kind of change it is. Any other key alters the training.
@@ -143,21 +146,39 @@ class Changes:
         )
         return resolve(replace(config, optimizer=optimizer, schedule=schedule, stages=stages, train=train))
 
+    def check_data(self, identities: Mapping[str, str]) -> None:
+        """By the tokens that the files give, whatever their names and places."""
+        data, used = self.stored["data"], self.stored["used"]
+        if lost := [name for name, key in data.items() if used.get(key) and key not in identities.values()]:
+            change, effect = f"on other tokens than its source {lost[0]} now has", "the new data, from its start"
+        elif self.has_traded_weights(identities):
+            change, effect = "with other weights for its sources' tokens", "the new mixture"
+        else:
+            return
+        causes = [key for key in self.of_kind("files") if "data.eval" not in key]
+        if not any(map(self.is_accepted, ("data", *causes))):
+            words = ",".join([*self.config.resume.accept, "data"])
+            raise DataError(
+                f"{self.workdir} was trained {change}: {self.listed(causes) or 'the files have changed'}. Restore that "
+                f"to resume, or give another --workdir. To go on with {effect}, add --config.resume.accept={words}."
+            )
+        log.warning(f"The run was trained {change}, and goes on with {effect}.")
+
+    def has_traded_weights(self, identities: Mapping[str, str]) -> bool:
+        """Whether the same weights now fall on other sources, as when two paths change places."""
+
+        def weights(config: Config, identities: Mapping[str, str]) -> dict[str, float]:
+            names = {key_of(source): source.name for source in training_sources(config)}
+            sources = phases(config)[: max(self.begun, 1)][-1].sources
+            return {identities[names[key_of(source)]]: source.weight for source in sources}
+
+        old, new = weights(self.in_force, self.stored["data"]), weights(self.config, identities)
+        return old != new and old.keys() == new.keys() and list(old.values()) == list(new.values())
+
     def continued_history(self, batches: TrainingBatches) -> History:
         """Each source goes on from its first unread sample, and `batches` is led that way."""
         history, config, data = History(**self.stored["history"]), batches.config, self.stored["data"]
-        lost = [
-            name
-            for name, key in data.items()
-            if self.stored["used"].get(key) and key not in batches.identities.values()
-        ]
-        causes = [key for key in self.texts if REORDERS.match(key)]
-        if lost and not any(map(self.is_accepted, ("data", *causes))):
-            raise DataError(
-                f"{self.workdir} was trained on other tokens than its source {lost[0]} now has: "
-                f"{self.listed(causes) or 'the files have changed'}. Restore that to resume, or give another "
-                "--workdir. To go on with the new data, from its start, add --config.resume.accept=data."
-            )
+        self.check_data(batches.identities)
         batches.follow(history.detours)
         altered = [key for key in self.of_kind("alters", "schedule") if REORDERS.match(key) or "train." in key]
         if altered or batches.used(self.step) != self.stored["used"]:
@@ -170,6 +191,9 @@ class Changes:
             history.ended = history.improved_step = history.improved_value = None
         if any(re.match(r"(stages\.\d+\.)?data\.(eval|split)|eval\.batches", key) for key in self.texts):
             history.best_loss = history.improved_step = history.improved_value = None  # of other held-out data
+        history.pinned = sorted(
+            {*history.pinned, *no_longer_named(self.before.checkpoint, config.checkpoint, self.step)}
+        )
         return history
 
     def announce(self, followed: Config) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
+from jaxlm.checkpoint.integrity import Note
 from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.schema import CheckpointConfig, Config
 
@@ -26,10 +27,23 @@ def is_save_due(config: Config, step: int) -> bool:
     return bool(is_regular or is_kept_for_good(saving, step))
 
 
-def kept_steps(config: CheckpointConfig, steps: Sequence[int], best: int | None) -> list[int]:
-    """Of rising `steps`."""
-    newest = steps[-config.keep :] if config.keep else steps
-    return [s for s in steps if s in newest or is_kept_for_good(config, s) or (config.keep_best and s == best)]
+def no_longer_named(before: CheckpointConfig, now: CheckpointConfig, last: int) -> set[int]:
+    """The steps up to `last` that only the config `before` keeps for good."""
+    every = before.keep_every if before.keep_every != now.keep_every else None
+    steps = (*before.extra_steps, *(range(0, last + 1, every) if every else ()))
+    return {step for step in steps if step <= last and not is_kept_for_good(now, step)}
+
+
+def kept_steps(config: CheckpointConfig, steps: Sequence[int], newest: Note) -> list[int]:
+    """Of rising `steps`, given the note of the last."""
+    history, last = newest.get("history", {}), steps[-config.keep :] if config.keep else steps
+    named = {*last, *history.get("pinned", ()), history.get("best_step") if config.keep_best else None}
+    return [step for step in steps if step in named or is_kept_for_good(config, step)]
+
+
+def may_prune(newest: Note) -> bool:
+    """Not on the word of a checkpoint that was saved among updates that were not finite. A rollback may follow."""
+    return not newest.get("in_doubt")
 
 
 def weights_only_steps(config: CheckpointConfig, kept: Sequence[int]) -> Sequence[int]:

@@ -30,7 +30,7 @@ from jaxlm.checkpoint.integrity import (
     without_optimizer,
     write_note,
 )
-from jaxlm.checkpoint.retention import kept_steps, weights_only_steps
+from jaxlm.checkpoint.retention import kept_steps, may_prune, weights_only_steps
 from jaxlm.config.errors import DataError, RunError
 from jaxlm.config.paths import sync
 from jaxlm.config.schema import CheckpointConfig
@@ -144,12 +144,13 @@ class CheckpointStore:
             write_note(partial, {"step": step, **note, "files": files})
             partial.rename(self.path(step))
             sync(self.folder)
-            self.prune(note.get("history", {}).get("best_step"))
+            if may_prune(note):
+                self.prune(note)
             self.on_change()
 
-    def prune(self, best: int | None) -> None:
+    def prune(self, newest: Note) -> None:
         with self.changing:
-            kept = kept_steps(self.config, self.steps(), best)
+            kept = kept_steps(self.config, self.steps(), newest)
             for step in set(self.steps()) - {*kept, self.in_use}:
                 shutil.rmtree(self.path(step).rename(self.folder / f"{step}.partial"))  # never listed half gone
             for step in set(weights_only_steps(self.config, kept)) - {self.in_use}:

@@ -17,6 +17,7 @@ def make_replica_check(setup: Setup) -> Callable[[TrainState], list[str]]:
 
     def differs(x: Array, spec: PartitionSpec) -> Array:
         copied_over = tuple(set(axes) - set(jax.tree.leaves(tuple(spec))))
+        x = jax.device_put(x, jax.memory.Space.Device)  # the optimizer's state may be on the host
         bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").ravel().astype(jnp.uint32)
         # Odd weights: any one flipped bit changes the sum, and two alike do not cancel.
         total = (bits * (2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1)).sum()

@@ -1,19 +1,23 @@
-"""What a resume makes of a changed length or batch, judged from the configs alone."""
+"""What a resume makes of a changed config, judged with no training."""
 
 from pathlib import Path
 
 import pytest
 
+from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.resume import Changes
+from jaxlm.checkpoint.retention import kept_steps
 from jaxlm.checkpoint.run_folder import config_json
-from jaxlm.config.errors import ConfigError
+from jaxlm.config.errors import ConfigError, DataError
 from jaxlm.config.load import checked
+from jaxlm.data.batches import TrainingBatches
+from jaxlm.data.sources import Sources
 from tests.helpers import tiny
 
 
-def changes(before, after):
+def changes(before, after, **note):
     stored = config_json(checked(before))
-    return Changes({"step": 50, "asked": stored, "config": stored}, checked(after), Path("run"))
+    return Changes({"step": 50, "asked": stored, "config": stored, **note}, checked(after), Path("run"))
 
 
 def test_a_longer_run_keeps_a_warm_up_that_was_given_as_a_share():
@@ -26,3 +30,34 @@ def test_another_batch_does_not_change_an_amount_of_data_unseen():
     configs = (tiny(train=dict(steps=None, samples=1600, global_batch=n), resume=dict(accept="all")) for n in (16, 32))
     with pytest.raises(ConfigError, match=r"train\.steps=75 "):
         changes(*configs).check()
+
+
+def test_accepting_another_batch_does_not_accept_other_tokens():
+    after = tiny(train=dict(global_batch=8), resume=dict(accept="train.global_batch"))
+    with pytest.raises(DataError, match=r"accept=train\.global_batch,data"):
+        changes(tiny(), after, data={"train": "old"}, used={"old": 800}).check_data({"train": "new"})
+
+
+def test_sources_may_move_but_not_trade_their_weights():
+    def mixed(first, second):
+        sources = [dict(name="a", path=first, weight=9), dict(name="b", path=second, weight=1)]
+        return tiny(data=dict(train="builtin", mixture=sources))
+
+    found = changes(mixed("x", "y"), mixed("y", "x"), data=dict(a="X", b="Y"), used=dict(X=720, Y=80))
+    found.check_data(dict(a="X", b="Y"))
+    with pytest.raises(DataError, match="other weights"):
+        found.check_data(dict(a="Y", b="X"))
+
+
+def test_steps_saved_for_good_outlast_the_keys_that_named_them():
+    before, after = tiny(checkpoint=dict(keep_every=20, extra_steps=(5, 70))), tiny(checkpoint=dict(keep=1))
+    batches = TrainingBatches(Sources(checked(after)))
+    found = changes(before, after, history=dict(run=""), data=batches.identities, used=batches.used(50))
+    newest = {"history": vars(found.continued_history(batches))}
+    assert kept_steps(checked(after).checkpoint, [5, 20, 40, 50, 60, 70, 75], newest) == [5, 20, 40, 75]
+
+
+def test_a_best_step_that_is_gone_is_forgotten_on_going_back():
+    for saved, best in (([8, 10], 8), ([10, 12], None)):
+        (history := History("", best_step=8, best_loss=1.0)).go_back(10, 14, saved)
+        assert history.best_step == best

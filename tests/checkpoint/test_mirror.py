@@ -1,5 +1,6 @@
 """The mirror, in a folder and on a real S3 server."""
 
+import contextlib
 import json
 import shutil
 import socket
@@ -9,11 +10,13 @@ import time
 import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import jaxlm
 from benchmarks.processes import free_port
 from jaxlm.checkpoint import mirror
 from jaxlm.config.errors import RunError
+from jaxlm.launch import Run
 from jaxlm.main import run_command
 from tests.helpers import rows, stored_arrays, tiny
 
@@ -102,14 +105,14 @@ def test_a_run_resumes_from_its_mirror_alone_which_keeps_what_the_run_keeps(tmp_
 
 
 def test_an_upload_that_fails_is_tried_again_and_one_that_never_works_is_an_error(tmp_path, monkeypatch):
-    failures, put = [1] * 2, fsspec.implementations.local.LocalFileSystem.put_file
+    failures, put = [1] * 2, LocalFileSystem.put_file
 
     def flaky(*args, **options):
         if failures and failures.pop():
             raise OSError("The line is down")
         return put(*args, **options)
 
-    monkeypatch.setattr(fsspec.implementations.local.LocalFileSystem, "put_file", flaky)
+    monkeypatch.setattr(LocalFileSystem, "put_file", flaky)
     jaxlm.train(config(tmp_path / "copy", stop=4), tmp_path / "run")
     failures += [1] * 999
     with pytest.raises(RunError, match=r"The line is down.*are whole"):
@@ -118,6 +121,49 @@ def test_an_upload_that_fails_is_tried_again_and_one_that_never_works_is_an_erro
     failures.clear()
     jaxlm.train(config(tmp_path / "copy"), tmp_path / "run")
     np.testing.assert_equal(stored_arrays(tmp_path / "copy", 8), stored_arrays(tmp_path / "run", 8))
+
+
+@contextlib.contextmanager
+def outage(monkeypatch, ends_at_compile=False):
+    def down(*args, **options):
+        raise OSError("The line is down")
+
+    with monkeypatch.context() as patch:
+        for name in ("ls", "cat_file", "pipe_file", "put_file"):
+            patch.setattr(LocalFileSystem, name, down)
+        if ends_at_compile:
+            patch.setattr(Run, "compile", lambda run, plain=Run.compile: patch.undo() or plain(run))
+        yield
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_mirror_that_is_ahead_or_anothers_is_left_alone_though_it_was_down_at_the_start(tmp_path, monkeypatch):
+    jaxlm.train(config(copy := tmp_path / "copy", stop=2), tmp_path / "stale")
+    jaxlm.train(config(copy), tmp_path / "later")
+    jaxlm.train(config(None, stop=2), tmp_path / "other")
+    before = contents(copy)
+    for name, message in (("stale", "is ahead, at step 8"), ("other", "holds another run")):
+        with outage(monkeypatch, ends_at_compile=True), pytest.raises(RunError, match=message):
+            jaxlm.train(config(copy, stop=3), tmp_path / name)
+        assert contents(copy) == before
+    (copy / "checkpoints/8/checkpoint.json").write_text("{")
+    with pytest.raises(jaxlm.ConfigError, match="holds another run"):
+        jaxlm.train(config(copy), tmp_path / "other")
+
+
+def test_what_a_run_abandoned_while_its_mirror_was_down_does_not_come_back(tmp_path, monkeypatch):
+    settings = config(tmp_path / "copy", stop=6)
+    settings.checkpoint.update(keep=None, keep_optimizer=None)
+    jaxlm.train(settings, tmp_path / "run")
+    settings.resume.step, settings.train.stop_at = 2, 3
+    with outage(monkeypatch), pytest.raises(RunError, match="The line is down"):
+        jaxlm.train(settings, tmp_path / "run")
+    settings.resume.step = None
+    assert jaxlm.train(settings, tmp_path / "run") == {"step": 3}
+    assert sorted(path.name for path in tmp_path.glob("copy/checkpoints/*")) == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize("url", ["s3://id:hush@bucket/run", "https://host/run?sig=hush"])
