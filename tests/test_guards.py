@@ -162,6 +162,7 @@ def test_weights_that_go_bad_in_memory_are_rolled_back_and_never_saved(factor, r
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["10", "12", "5"]
 
 
+@pytest.mark.oldest_jax
 def test_replicas_are_checked_before_each_save_with_the_optimizer_on_the_host(corpus, tmp_path, corrupt):
     corrupt(7, 1.01)
     settings = config(corpus, stop_at=8, mesh=dict(zero=0), guards=dict(replica_check_every=20))

@@ -16,12 +16,12 @@ def make_replica_check(setup: Setup) -> Callable[[TrainState], list[str]]:
     specs, axes = jax.tree.map(lambda sharding: sharding.spec, setup.state_shardings()), setup.mesh.axis_names
 
     def differs(x: Array, spec: PartitionSpec) -> Array:
-        copied_over = tuple(set(axes) - set(jax.tree.leaves(tuple(spec))))
+        copied_over = tuple(axis for axis in axes if axis not in jax.tree.leaves(tuple(spec)))
         x = jax.device_put(x, jax.memory.Space.Device)  # the optimizer's state may be on the host
         bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").ravel().astype(jnp.uint32)
         # Odd weights: any one flipped bit changes the sum, and two alike do not cancel.
         total = (bits * (2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1)).sum()
-        return lax.pmax((lax.pmax(total, sorted(copied_over)) != total).astype(jnp.int32), axes)
+        return lax.pmax((lax.pmax(total, copied_over) != total).astype(jnp.int32), axes)
 
     def local(state: TrainState) -> Any:
         return jax.tree.map(differs, state, specs)
