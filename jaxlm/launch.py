@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.init_from import load_params, with_own_checkpoint, with_source
-from jaxlm.checkpoint.integrity import Note
+from jaxlm.checkpoint.integrity import Note, write_note
 from jaxlm.checkpoint.mirror import Mirror
 from jaxlm.checkpoint.recovery import Recovery
 from jaxlm.checkpoint.resume import Changes
@@ -94,6 +94,7 @@ class Run:
             else History(peers.first(lambda: uuid.uuid4().hex))
         )
         if (last := max(saved := self.recovery.steps(), default=0)) > self.start:
+            self.history.returns = self.recovery.returns  # the later checkpoints may know of more
             self.history.go_back(self.start, last, saved)
         self.host_rows = HostRows(self.setup.mesh, config.train.global_batch)
         self.first_batch = self.batches.batch(self.start, self.host_rows.rows)
@@ -150,6 +151,9 @@ class Run:
     def open_folder(self) -> None:
         try:
             self.store.discard_partial()
+            if self.stored and self.stored["history"].get("returns", []) != self.history.returns:
+                history = self.stored["history"] | {"returns": self.history.returns}  # or a crash would forget it
+                write_note(self.store.path(self.start), self.stored | {"history": history})
             self.recovery.clear_after(self.start)
             self.write_record()
             write_tokenizer(self.workdir, self.evaluation.tokenizer, self.config.data.chat_template)

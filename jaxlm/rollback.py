@@ -6,6 +6,7 @@ import logging
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import write_note
 from jaxlm.checkpoint.recovery import Recovery
+from jaxlm.checkpoint.resume import Changes
 from jaxlm.config.errors import RunError
 from jaxlm.launch import Run
 from jaxlm.monitor.recorder import Fault, Recorder
@@ -39,6 +40,8 @@ def roll_back(run: Run, fault: Fault, recorder: Recorder) -> None:
     then = History(**stored["history"]) if stored else History(now.run)
     kept = {key: getattr(now, key) for key in ("earlier", "extra_tokens", "returns", "pinned")}
     history = dataclasses.replace(then, **kept, detours=detours, rollbacks=now.rollbacks + 1, rolled_back_to=target)
+    if stored:
+        Changes(stored, run.asked, run.workdir).bring_up_to_date(history)
     history.go_back(target, fault.step, recovery.steps())
     run.history = history
     run.batches.follow(detours)

@@ -185,7 +185,7 @@ def test_a_crash_after_a_rollback_undoes_neither_a_change_nor_going_back(corpus,
         plain(run, *args)
         raise KeyboardInterrupt
 
-    jaxlm.train(config(corpus, stop_at=15), tmp_path)
+    jaxlm.train(config(corpus, stop=dict(when="step >= 10")), tmp_path)
     spoil([11], not_a_number)
     settings = config(corpus, steps=14, guards=dict(rollback_after=2), resume=dict(step=10, accept="train"))
     settings.train.global_batch = 8

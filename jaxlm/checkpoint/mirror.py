@@ -208,7 +208,8 @@ class Mirror:
         """By the run's own rule, since an empty disk gets only the newest back."""
         notes, history = self.notes(), self.history()
         steps = [s for s, note in notes.items() if not (history.has_abandoned(note) if note else s > newest["step"])]
-        kept = kept_steps(self.store.config, steps, newest) if may_prune(newest) else steps
+        known = newest | {"history": newest["history"] | {"pinned": history.pinned}}  # the config may be newer
+        kept = kept_steps(self.store.config, steps, known) if may_prune(newest) else steps
         for step in set(self.listed()) - set(kept):
             self.remove(step)
         if not may_prune(newest):

@@ -21,34 +21,36 @@ class Recovery:
     def __init__(self, store: CheckpointStore, mirror: Mirror | None, is_running: bool = False) -> None:
         self.store, self.peers, self.mirror = store, store.peers, mirror
         self.damaged: dict[int, str] = {}
-        self.mirrored = self.peers.first(lambda: self.steps_in_mirror(is_running))
+        self.mirrored, self.returns = self.peers.first(lambda: self.survey(is_running))
 
     def own_notes(self) -> Iterator[Note]:
         for step in self.store.steps():
             with contextlib.suppress(Damaged):
                 yield read_note(self.store.path(step))
 
-    def steps_in_mirror(self, is_running: bool) -> list[int]:
-        """Less those that the run has abandoned."""
-        if self.mirror is None:
-            return []
+    def mirrors_notes(self, is_running: bool) -> dict[int, Note | None]:
         try:
-            theirs = self.mirror.notes()
+            return self.mirror.notes() if self.mirror else {}
         except RunError as error:
             if not (is_running or self.store.steps()):
                 raise RunError(
                     f"{error} It may hold this run, so nothing is started. Mend that, and try again."
                 ) from None
             log.warning(f"{error} Going on from the checkpoints in {self.store.folder}.")
-            return []
-        histories = [History(**note["history"]) for note in (*self.own_notes(), *theirs.values()) if note]
-        histories += [self.mirror.history()] if is_running else []
-        if len({history.run for history in histories}) > 1:
-            if is_running:  # the uploads warn of it
-                return []
-            raise ConfigError(self.mirror.another_run())
+            return {}
+
+    def survey(self, is_running: bool) -> tuple[list[int], list[list[int]]]:
+        """The mirror's steps that the run has not abandoned, and the fullest record of its going back."""
+        theirs = self.mirrors_notes(is_running)
+        notes = (*self.own_notes(), *theirs.values())
+        histories = [History(**note["history"]) for note in notes if note and "history" in note]
+        histories += [self.mirror.history()] if self.mirror and is_running else []
+        if self.mirror and theirs and len({history.run for history in histories}) > 1:
+            if not is_running:  # later, the uploads warn of it
+                raise ConfigError(self.mirror.another_run())
+            theirs = {}
         latest = max(histories, key=lambda history: len(history.returns), default=History(""))
-        return [step for step, note in theirs.items() if not (note and latest.has_abandoned(note))]
+        return [step for step, note in theirs.items() if not (note and latest.has_abandoned(note))], latest.returns
 
     def steps(self) -> list[int]:
         """The newest first."""

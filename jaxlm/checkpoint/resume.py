@@ -155,7 +155,7 @@ class Changes:
             change, effect = "with other weights for its sources' tokens", "the new mixture"
         else:
             return
-        causes = [key for key in self.of_kind("files") if "data.eval" not in key]
+        causes = [key for key, kind in self.kinds.items() if kind == "files" or key == "data.cloze.titles"]
         if not any(map(self.is_accepted, ("data", *causes))):
             words = ",".join([*self.config.resume.accept, "data"])
             raise DataError(
@@ -187,14 +187,17 @@ class Changes:
             batches.follow(history.detours)
         for sign, each in ((1, self.in_force), (-1, config)):
             history.extra_tokens += sign * batch_sizes(each.train).samples_before(self.step) * each.data.seq_len
+        self.bring_up_to_date(history)
+        return history
+
+    def bring_up_to_date(self, history: History) -> None:
+        """What the checkpoint remembers by keys that have changed."""
         if any(key.startswith("stop.") and key not in ("stop.minutes", "stop.every") for key in self.texts):
             history.ended = history.improved_step = history.improved_value = None
         if any(re.match(r"(stages\.\d+\.)?data\.(eval|split)|eval\.batches", key) for key in self.texts):
             history.best_loss = history.improved_step = history.improved_value = None  # of other held-out data
-        history.pinned = sorted(
-            {*history.pinned, *no_longer_named(self.before.checkpoint, config.checkpoint, self.step)}
-        )
-        return history
+        unnamed = no_longer_named(self.before.checkpoint, self.config.checkpoint, self.step)
+        history.pinned = sorted({*history.pinned, *unnamed})
 
     def announce(self, followed: Config) -> None:
         for key in self.of_kind(*set(KINDS) - {"silent"}):

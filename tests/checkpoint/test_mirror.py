@@ -158,12 +158,21 @@ def test_what_a_run_abandoned_while_its_mirror_was_down_does_not_come_back(tmp_p
     settings = config(tmp_path / "copy", stop=6)
     settings.checkpoint.update(keep=None, keep_optimizer=None)
     jaxlm.train(settings, tmp_path / "run")
+    settings.resume.step = 4
+    jaxlm.train(settings, tmp_path / "run")  # the later checkpoints now record one return, and the earlier none
     settings.resume.step, settings.train.stop_at = 2, 3
-    with outage(monkeypatch), pytest.raises(RunError, match="The line is down"):
-        jaxlm.train(settings, tmp_path / "run")
+    with outage(monkeypatch), monkeypatch.context() as patch:
+        patch.setattr(Run, "compile", lambda run: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            jaxlm.train(settings, tmp_path / "run")
     settings.resume.step = None
-    assert jaxlm.train(settings, tmp_path / "run") == {"step": 3}
+    assert jaxlm.train(settings, tmp_path / "run")["step"] == 3
     assert sorted(path.name for path in tmp_path.glob("copy/checkpoints/*")) == ["1", "2", "3"]
+
+    shutil.rmtree(tmp_path / "run")
+    settings.checkpoint.update(keep=1, extra_steps=())
+    jaxlm.train(settings, tmp_path / "run")
+    assert sorted(path.name for path in tmp_path.glob("copy/checkpoints/*")) == ["1", "3"]  # 1 was saved for good
 
 
 @pytest.mark.parametrize("url", ["s3://id:hush@bucket/run", "https://host/run?sig=hush"])
