@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from jaxlm.config.schema import Fp8Scaling
@@ -46,11 +46,15 @@ def fp8_product(
 def _forward(x: Array, weight: Array, scales: PerOperand, config: Fp8Scaling) -> tuple[Array, tuple]:
     x8, weight8 = quantize(x, scales[0], formats(config)[0]), quantize(weight, scales[1], formats(config)[1])
     y = restored(x8, scales[0], x.dtype) @ restored(weight8, scales[1], x.dtype)
-    return y, (x8 if config.weight_gradients else x, weight8, scales, largest(x), largest(weight))
+    # Kept as bits: under recomputation JAX rounds a kept float as if it were IEEE's, which E4M3 is not.
+    x_bits, weight_bits = (lax.bitcast_convert_type(q, jnp.uint8) for q in (x8, weight8))
+    return y, (x_bits if config.weight_gradients else x, weight_bits, scales, largest(x), largest(weight))
 
 
 def _backward(config: Fp8Scaling, saved: tuple, grad: Array) -> tuple[Array, Array, PerOperand]:
-    x, weight8, scales, *maxima = saved
+    x, weight_bits, scales, *maxima = saved
+    x = lax.bitcast_convert_type(x, formats(config)[0]) if config.weight_gradients else x
+    weight8 = lax.bitcast_convert_type(weight_bits, formats(config)[1])
     grad8 = quantize(grad, scales[2], formats(config)[2])
     d_x = restored(grad8, scales[2], grad.dtype) @ restored(weight8, scales[1], grad.dtype).T
     operands = (restored(x, scales[0], grad.dtype), restored(grad8, scales[2], grad.dtype))

@@ -48,6 +48,7 @@ def test_the_scales_follow_a_sequence_worked_by_hand(changes, expected):
     assert found == [[scale, scale, scale * 128] for scale in expected]  # E5M2 reaches 57,344
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize("mesh", [dict(zero=3), pytest.param(dict(pipeline=2, tensor=2), marks=pytest.mark.long)])
 def test_the_scales_are_the_same_under_any_layout_and_outlast_a_skipped_step(mesh):
     batch = random_batch(tiny())
