@@ -4,9 +4,11 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -14,8 +16,8 @@ import pytest
 
 from benchmarks import trials
 from benchmarks.processes import Trainers, free_port
-from jaxlm.config.errors import ConfigError
-from jaxlm.parallel.rendezvous import Place, find_place
+from jaxlm.config.errors import ConfigError, RunError
+from jaxlm.parallel.rendezvous import Place, connect, find_place
 from tests.helpers import ROOT, assert_close, environment, flags, long_but_for, rows, stored_arrays, write_jsonl
 
 ENDLESS = flags(model=dict(layers=1), train=dict(steps=10**6), checkpoint=dict(every=5), eval=dict(every=0))
@@ -232,3 +234,12 @@ def test_a_launchers_variables_give_the_place(variables, coordinator, place, mon
 def test_incomplete_flags_are_refused(given):
     with pytest.raises(ConfigError, match="--coordinator"):
         find_place(*given)
+
+
+def test_a_coordinator_that_hangs_up_is_said_to():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        call = pool.submit(connect, Place(*server.getsockname(), 2, 1), 0)
+        with server.accept()[0] as caller, caller.makefile() as lines:
+            lines.readline()
+        with pytest.raises(RunError, match=r"\(it hung up\)"):
+            call.result()

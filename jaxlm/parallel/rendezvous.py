@@ -124,7 +124,7 @@ def call_first(place: Place, deadline: float) -> Link:
                 continue
             raise RunError(
                 f"The coordinator {place.host}:{place.port} did not answer within cluster.start_timeout "
-                f"({error or 'it hung up'}). Check that process 0 runs there, and that all the others have started."
+                f"({str(error) or 'it hung up'}). Check that process 0 runs there, and that all the others have begun."
             ) from None
         if refusal:
             raise (ConfigError if answer["is_config"] else RunError)(refusal)
