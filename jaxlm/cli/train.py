@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxlm.base.errors import Interrupted
 from jaxlm.cli.flags import add_config_flag, config_from, number, use_cpu
-from jaxlm.cluster.rendezvous import find_place
+from jaxlm.cluster.place import find_place
 from jaxlm.config.files import find_config
 from jaxlm.monitor.signals import stop_requests
 

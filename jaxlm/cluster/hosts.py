@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.base.errors import ConfigError, DataError, Interrupted, RunError, exit_status
 from jaxlm.cluster.peers import Peers
-from jaxlm.cluster.rendezvous import Place, connect
+from jaxlm.cluster.place import Place, connect
 from jaxlm.config.schema import ClusterConfig
 
 PROBE_BYTES = {"gpu": 2**28, "cpu": 2**22}
