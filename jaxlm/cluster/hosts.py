@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import socket
-import statistics
 import subprocess
 import time
 import traceback
@@ -13,18 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import psutil
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.base.errors import ConfigError, DataError, Interrupted, RunError, exit_status
 from jaxlm.cluster.peers import Peers
 from jaxlm.cluster.place import Place, connect
 from jaxlm.config.schema import ClusterConfig
-
-PROBE_BYTES = {"gpu": 2**28, "cpu": 2**22}
-LOW_BANDWIDTH = {"gpu": 40.0, "cpu": 0.1}  # GB/s
 
 
 @contextlib.contextmanager
@@ -111,19 +105,3 @@ def check_tensor_is_local(tensor: int, devices: Sequence[jax.Device]) -> None:
             f"mesh.tensor ({tensor}) does not divide a process's {local} devices, so each layer would wait on the "
             "network. Lower it, or run one process on each host, with all of its devices."
         )
-
-
-def all_reduce_bandwidth(devices: Sequence[jax.Device]) -> float:
-    """The bus bandwidth in GB/s, as NCCL's tests define it."""
-    mesh = Mesh(np.array(devices), ("all",))
-    size = PROBE_BYTES[devices[0].platform]
-    count = len(devices)
-    split = PartitionSpec("all")
-    x = jax.jit(lambda: jnp.zeros((count, size // 4)), out_shardings=NamedSharding(mesh, split))()
-    reduce = jax.jit(jax.shard_map(lambda x: jax.lax.psum(x, "all"), mesh=mesh, in_specs=split, out_specs=split))
-    seconds = []
-    for _ in range(6):
-        began = time.perf_counter()
-        reduce(x).block_until_ready()
-        seconds.append(time.perf_counter() - began)
-    return 2 * (count - 1) / count * size / statistics.median(seconds[1:]) / 1e9

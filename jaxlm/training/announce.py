@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxlm.checkpoint.retention import saves_regularly
 from jaxlm.checkpoint.run_folder import config_json
-from jaxlm.cluster.hosts import LOW_BANDWIDTH, all_reduce_bandwidth
+from jaxlm.cluster.device_check import LOW_BANDWIDTH, all_reduce_bandwidth
 from jaxlm.config.layouts import describe_mesh
 from jaxlm.data.sampling.usage import describe
 from jaxlm.monitor.clock import Clock
