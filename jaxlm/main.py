@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm.base.errors import ConfigError, DataError, RunError, exit_status, printable
+from jaxlm.base.errors import ConfigError, DataError, RunError, error_message, exit_status, printable
 from jaxlm.cli import eval, export, generate, import_, index, inspect, plan, prepare, report, search, train, verify
 from jaxlm.cli.flags import Parser, split_overrides
 
@@ -32,15 +32,15 @@ def run_command(argv: Sequence[str] | None = None) -> int:
         if overrides and "config" not in args:
             raise ConfigError(f"jaxlm {args.command} takes no config. Leave out --config.{next(iter(overrides))}.")
         COMMANDS[args.command].run(args)
-    except (ConfigError, DataError, RunError) as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        return exit_status(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 1
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except (ConfigError, DataError, RunError, OSError) as error:
+        print(printable(f"Error: {error_message(error)}"), file=sys.stderr)
+        return exit_status(error)
     return 0
 
 

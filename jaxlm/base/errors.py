@@ -1,9 +1,24 @@
 """The failures that end a command with a message instead of a traceback, and the suggestions in such messages."""
 
 import difflib
+import errno
 import math
 import re
 from collections.abc import Iterable
+
+TRANSIENT_ERRNOS = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EBUSY, errno.ENOLCK),  # storage
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.ENFILE, errno.ENOBUFS),  # no room
+    *(errno.ENOTCONN, errno.ESHUTDOWN),  # a FUSE daemon that died; a Lustre client that was evicted
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED),
+}
+# Base classes in Python, httpx, requests, botocore and aiohttp. They go by name, so that none need be imported.
+NETWORK_ERRORS = {
+    *("ConnectionError", "TimeoutError", "NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError"),
+    *("Timeout", "ChunkedEncodingError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError"),
+}
+TRY_AGAIN = "This fault may pass: run the same command again."
 
 
 class ConfigError(ValueError):
@@ -25,8 +40,48 @@ class Interrupted(SystemExit):
         super().__init__(75)
 
 
-def exit_status(error: ConfigError | DataError | RunError) -> int:
-    return 1 if isinstance(error, RunError) else 2
+def is_transient(error: BaseException | None) -> bool:
+    """Whether storage or the network failed, so that the same command may work later.
+
+    It also looks at the errors that were being handled when this one was raised, even with `from None`. So a
+    `DataError` that stands for an EIO is transient, and whoever raises it need not say so. Code that passes over an
+    error, or calls a file damaged, must ask first.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):
+            return status >= 500 or status in (408, 429)
+        if kinds & NETWORK_ERRORS:
+            return "OfflineModeIsEnabled" not in kinds  # which is the user's choice
+        number = errno_of(error)
+        if number:
+            return number in TRANSIENT_ERRNOS
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def errno_of(error: BaseException) -> int | None:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno
+    quoted = re.search(r"[(\[]os error (\d+)", str(error), re.IGNORECASE)  # by safetensors and TensorStore
+    return int(quoted[1]) if quoted else None
+
+
+def exit_status(error: Exception) -> int:
+    """2 if the config or the input must change first, and 1 if a scheduler may try again."""
+    is_bad_path = isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError)
+    is_bad_input = is_bad_path or isinstance(error, ConfigError | DataError)
+    return 2 if is_bad_input and not is_transient(error) else 1
+
+
+def error_message(error: Exception) -> str:
+    """What the user is told of an error that ends a command."""
+    if isinstance(error, RunError) or not is_transient(error):
+        return str(error)
+    return f"{str(error).rstrip('.')}. {TRY_AGAIN}"
 
 
 def either(values: Iterable[object]) -> str:
