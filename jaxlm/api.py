@@ -19,6 +19,7 @@ from jaxlm.data.sampling.batches import HostBatch, TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.monitor.signals import stop_requests
+from jaxlm.monitor.streams import lossy_console
 from jaxlm.optim.schedule import Schedule, rate_schedule
 from jaxlm.step import steps
 from jaxlm.step.component_checks import check_components
@@ -83,7 +84,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str], components: Compo
     """Runs or resumes the whole loop, and returns the latest metrics."""
     from jaxlm.training import loop  # Orbax takes seconds to import
 
-    with stop_requests() as requests:
+    with lossy_console(), stop_requests() as requests:
         outcome = loop.train(parse_config(config, components), Path(workdir).expanduser(), Peers(), requests)
     if outcome.is_interrupted:
         raise Interrupted

@@ -1,48 +1,32 @@
 """The entry point. `python -m jaxlm.main --config=FILE` trains, and `jaxlm COMMAND` runs any command."""
 
-import argparse
-import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm.base.errors import ConfigError, DataError, RunError, error_message, exit_status, printable
-from jaxlm.cli import eval, export, generate, import_, index, inspect, plan, prepare, report, search, train, verify
-from jaxlm.cli.flags import Parser, split_overrides
-
-COMMANDS = {
-    module.__name__.rpartition(".")[2].rstrip("_"): module
-    for module in (train, plan, import_, prepare, inspect, eval, generate, export, index, search, verify, report)
-}
-
-
-def make_parser() -> Parser:
-    parser = Parser(prog="jaxlm", description="A language-model trainer. `jaxlm COMMAND --help` shows an example.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        text = module.__doc__ or ""
-        style = argparse.RawDescriptionHelpFormatter
-        module.add_flags(commands.add_parser(name, help=text.splitlines()[0], description=text, formatter_class=style))
-    return parser
+from jaxlm.monitor.signals import StopRequests, command_stop_requests, ignore_stop_signals
+from jaxlm.monitor.streams import lossy_console
 
 
 def run_command(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status. With no `argv`, the command is the process's own, which ends with it."""
+    is_whole_process = argv is None
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] != ["train"]:
+        return load_and_run(words, None)
     try:
-        flags, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
-        args = make_parser().parse_args(flags, argparse.Namespace(overrides=overrides))
-        if overrides and "config" not in args:
-            raise ConfigError(f"jaxlm {args.command} takes no config. Leave out --config.{next(iter(overrides))}.")
-        COMMANDS[args.command].run(args)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except (ConfigError, DataError, RunError, OSError) as error:
-        print(printable(f"Error: {error_message(error)}"), file=sys.stderr)
-        return exit_status(error)
-    return 0
+        with lossy_console(for_good=is_whole_process), command_stop_requests() as requests:
+            return load_and_run(words, requests)
+    finally:
+        if is_whole_process:
+            ignore_stop_signals()
+
+
+def load_and_run(words: Sequence[str], requests: StopRequests | None) -> int:
+    from jaxlm.cli.commands import dispatch  # only now, so that a run's signals are handled during its imports
+
+    return dispatch(words, requests)
 
 
 if __name__ == "__main__":
-    sys.exit(run_command(["train", *sys.argv[1:]]))
+    sys.argv.insert(1, "train")
+    sys.exit(run_command())

@@ -5,13 +5,14 @@ Example:
 """
 
 import argparse
+import os
 from pathlib import Path
 
 from jaxlm.base.errors import Interrupted
 from jaxlm.cli.flags import add_config_flag, config_from, number, use_cpu
 from jaxlm.cluster.place import find_place
 from jaxlm.config.files import find_config
-from jaxlm.monitor.signals import stop_requests
+from jaxlm.monitor.signals import EARLY_STOP
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -28,16 +29,17 @@ def run(args: argparse.Namespace) -> None:
     file, variant = find_config(args.config)
     default = Path("runs", f"{file.stem}_{variant}" if variant else file.stem)
     place = find_place(args.coordinator, args.num_processes, args.process_id)
+    if args.cpu:
+        use_cpu()
+    config = config_from(args, is_distributed=place is not None)
 
-    with stop_requests() as requests:
-        if args.cpu:
-            use_cpu()
-        config = config_from(args, is_distributed=place is not None)
+    from jaxlm.cluster.hosts import join_cluster
+    from jaxlm.training.loop import train
 
-        from jaxlm.cluster.hosts import join_cluster
-        from jaxlm.training.loop import train
-
-        with join_cluster(place, config.cluster) as peers:
-            outcome = train(config, Path(args.workdir).expanduser() if args.workdir else default, peers, requests)
+    requests = args.stop_requests
+    with join_cluster(place, config.cluster) as peers:
+        if peers.count > 1:  # the others must hear of it
+            requests.exit_early = lambda: peers.end_all(f"Process {peers.index} {EARLY_STOP}", os.EX_TEMPFAIL)
+        outcome = train(config, Path(args.workdir).expanduser() if args.workdir else default, peers, requests)
     if outcome.is_interrupted:
         raise Interrupted

@@ -1,5 +1,6 @@
 """What a person sees of a run: a progress bar on a terminal, plain lines anywhere else."""
 
+import contextlib
 import logging
 import re
 import sys
@@ -20,7 +21,8 @@ class Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         # Whatever `sys.stdout` is now: under a progress bar it prints above the bar.
-        print(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout, flush=True)
+        with contextlib.suppress(ValueError):  # the stream was closed, or its encoding lacks a character
+            print(prefix + record.getMessage(), file=sys.stderr if prefix else sys.stdout, flush=True)
 
 
 def show_messages(is_first: bool = True) -> None:

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from jaxlm.main import COMMANDS, run_command
+from jaxlm.cli.commands import COMMANDS
+from jaxlm.main import run_command
 from jaxlm.plan import hardware
 from tests.helpers import flags, python
 

@@ -15,12 +15,13 @@ import typing
 from pathlib import Path
 
 import jaxlm
+from jaxlm.cli.commands import make_parser
 from jaxlm.config.files import shipped_names
 from jaxlm.config.load import parse_config
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.parse import unwrap, walk
 from jaxlm.config.safeguards import EVAL_METRICS, TRAINING_METRICS, evaluation_names
-from jaxlm.main import make_parser, run_command
+from jaxlm.main import run_command
 from jaxlm.objectives.retrieval.index import Index
 from tests.encoders import SETTINGS, encoder
 from tests.promises.stored_runs import forget_paths

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxlm.main import COMMANDS, run_command
+from jaxlm.cli.commands import COMMANDS
+from jaxlm.main import run_command
 from tests.helpers import long_but_for, rows
 from tests.promises.record import HERE, TRAIN, surface
 from tests.promises.stored_runs import RUNS, compared_metrics, train_flags
