@@ -19,8 +19,7 @@ from jaxlm.data.formats.files import find_files
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.sources import open_sources
-from jaxlm.data.store.cache import cached
-from jaxlm.data.store.indexed import read_shard
+from jaxlm.data.store.cache import open_cached
 from jaxlm.data.tokenize.encoding import Encoder
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.optim.state import moments
@@ -179,4 +178,4 @@ def write_pair(prefix, sequences, dtype="<i4", boundaries=None):
 
 def prepared(file, tokenizer="bytes", **options):
     """The shard that a raw file gives."""
-    return read_shard(cached(str(file), find_files(str(file)), Encoder(load_tokenizer(tokenizer), **options)))
+    return open_cached(str(file), find_files(str(file)), Encoder(load_tokenizer(tokenizer), **options))

@@ -59,7 +59,7 @@ def test_prose_is_learnt_through_the_gpt2_tokenizer(shared, tmp_path):
     sizes = ["--config.train.steps=250", "--config.train.global_batch=4", "--config.eval.batches=None"]
     python("-m", "jaxlm.main", "--config=quickstart", *data, *sizes, f"--workdir={tmp_path}")
     # To have learnt from context, it must beat the best guess from the frequencies in the training text alone.
-    tokens = prepared(shared / "data/prose", "openai-community/gpt2").tokens
+    tokens = prepared(shared / "data/prose", "openai-community/gpt2").tokens[:]
     training, held_out = np.split(tokens, [round(0.98 * len(tokens))])
     counts = np.bincount(training, minlength=50_257) + 1
     by_frequency = -np.log(counts[held_out] / counts.sum()).mean()

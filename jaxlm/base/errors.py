@@ -1,10 +1,11 @@
 """The failures that end a command with a message instead of a traceback, and the suggestions in such messages."""
 
+import contextlib
 import difflib
 import errno
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 TRANSIENT_ERRNOS = {
     *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EBUSY, errno.ENOLCK),  # storage
@@ -55,12 +56,22 @@ def is_transient(error: BaseException | None) -> bool:
         if isinstance(status, int):
             return status >= 500 or status in (408, 429)
         if kinds & NETWORK_ERRORS:
-            return "OfflineModeIsEnabled" not in kinds  # which is the user's choice
+            return "OfflineModeIsEnabled" not in repr(error)  # the user's choice; `datasets` only quotes the name
         number = errno_of(error)
         if number:
             return number in TRANSIENT_ERRNOS
         error = error.__cause__ or error.__context__
     return False
+
+
+@contextlib.contextmanager
+def unless_transient(*kinds: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but a fault that may pass is no reason to take a file for missing or damaged."""
+    try:
+        yield
+    except kinds as error:
+        if is_transient(error):
+            raise
 
 
 def errno_of(error: BaseException) -> int | None:

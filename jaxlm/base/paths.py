@@ -1,8 +1,12 @@
 """Where jaxlm keeps what it can make again, and how it writes a file so that nobody sees half of it."""
 
+import contextlib
 import os
 import uuid
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 
 def cache_folder() -> Path:
@@ -20,11 +24,39 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+@contextlib.contextmanager
+def writing_whole(path: Path) -> Iterator[IO[bytes]]:
+    """A file that gets its name when the block ends, and never if it fails."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        with partial.open("wb") as out:
+            yield out
         sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    with writing_whole(path) as out:
+        out.write(content.encode() if isinstance(content, str) else content)
+
+
+def remember(memo: Path, content: bytes) -> None:
+    """Keeps what can be worked out again, with its CRC. A cache that cannot be written only costs time."""
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(memo, content + crc_of(content))
+
+
+def recall(memo: Path) -> bytes | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(OSError):
+        stored = memo.read_bytes()
+        if stored[-4:] == crc_of(stored[:-4]):
+            return stored[:-4]
+    return None
+
+
+def crc_of(content: bytes) -> bytes:
+    return zlib.crc32(content, 1).to_bytes(4, "little")  # from 0, four zeros would pass for an empty memo

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxlm.base.errors import DataError, some
+from jaxlm.base.errors import DataError, is_transient, some
 from jaxlm.base.hub import find_file, read_json
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import ModelConfig
@@ -188,6 +188,8 @@ def header(file: Path) -> list[tuple[str, tuple[int, ...], str]]:
             slices = {key: opened.get_slice(key) for key in opened.keys() if not BUFFERS.search(key)}  # noqa: SIM118
             return [(key, tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()]
     except (SafetensorError, OSError) as error:
+        if is_transient(error):
+            raise DataError(f"{file} cannot be read: {error}.") from None
         raise DataError(
             f"{file} is not a whole safetensors file ({error}). Download it again; in a git clone, run `git lfs pull`."
         ) from None

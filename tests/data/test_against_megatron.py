@@ -39,7 +39,7 @@ def test_we_read_what_megatron_writes(tmp_path, dtype):
     builder.add_document(np.array([65_535]), [1])
     builder.finalize(f"{tmp_path}/a.idx")
     shard = read_shard(tmp_path / "a")
-    assert shard.tokens.tolist() == [0, 1, 2, 3, 4, 65_535]
+    assert shard.tokens[:].tolist() == [0, 1, 2, 3, 4, 65_535]
     assert [shard.document_start(i) for i in range(shard.documents + 1)] == [0, 5, 6]
 
 
@@ -55,7 +55,7 @@ def test_the_replayed_order_is_gptdatasets(prefix, samples, split):
 def test_neoxs_order_shuffles_all_the_epochs_together(prefix, tmp_path):
     """Worked from its description: shuffle the documents of every epoch, cut the stream, shuffle the windows."""
     shard, rng = read_shard(tmp_path / "a"), np.random.RandomState(1234)
-    documents = np.split(shard.tokens, np.cumsum(shard.lengths))[:48]
+    documents = np.split(shard.tokens[:], np.cumsum(shard.lengths[:]))[:48]
     assert sum(map(len, documents)) < 70 * 16 < 1.5 * sum(map(len, documents))
     tokens = np.concatenate([documents[i] for i in rng.permutation(np.tile(np.arange(48), 2))])
     expected = [tokens[16 * i : 16 * i + 17].tolist() for i in rng.permutation((len(tokens) - 1) // 16)[:70]]

@@ -29,9 +29,9 @@ FORMS = {
 
 def marked(shard, decode=lambda ids: "".join("$" if i == 256 else chr(i) for i in ids)):
     """The text, with what is learnt in brackets."""
-    edges = np.flatnonzero(np.diff(shard.mask)) + 1
+    edges = np.flatnonzero(np.diff(shard.mask[:])) + 1
     return "".join(
-        f"[{decode(part)}]" if i % 2 else decode(part) for i, part in enumerate(np.split(shard.tokens, edges))
+        f"[{decode(part)}]" if i % 2 else decode(part) for i, part in enumerate(np.split(shard.tokens[:], edges))
     )
 
 
@@ -163,9 +163,9 @@ def test_smollm2_conversations_match_apply_chat_template(tmp_path, shared):
     name, file = "HuggingFaceTB/SmolLM2-135M-Instruct", shared / "data/instruct/mtbench_multiturn_messages.jsonl"
     theirs, shard = PreTrainedTokenizerFast.from_pretrained(name), prepared(file, name)
     conversations = [json.loads(line)["messages"] for line in file.read_text().splitlines()]
-    edges = np.cumsum(shard.lengths)[:-1]
+    edges = np.cumsum(shard.lengths[:])[:-1]
     for messages, ids, mask in zip(
-        conversations, np.split(shard.tokens, edges), np.split(shard.mask, edges), strict=True
+        conversations, np.split(shard.tokens[:], edges), np.split(shard.mask[:], edges), strict=True
     ):
         assert ids.tolist() == theirs.apply_chat_template(messages, return_dict=False)
         answers = [m["content"] + "<|im_end|>" for m in messages if m["role"] == "assistant"]

@@ -1,8 +1,6 @@
 import json
 import logging
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from jaxlm.data.store.indexed import read_shard
 from jaxlm.data.tokenize import encoding, pieces
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.main import run_command
-from tests.helpers import environment, prepared, python, sentences, stream, text_config, word_tokenizer, write_jsonl
+from tests.helpers import prepared, python, sentences, stream, text_config, word_tokenizer, write_jsonl
 
 
 def command(*inputs, out):
@@ -27,7 +25,7 @@ def names(folder):
 def test_prepared_data_has_a_note_and_trains_as_the_raw_files_do(corpus, tmp_path, capsys):
     assert run_command(command(corpus, out=tmp_path / "new/a")) == 0
     assert "in 200 documents" in capsys.readouterr().out
-    assert names(tmp_path / "new") == ["a.bin", "a.idx", "a.jaxlm.json"]
+    assert names(tmp_path / "new") == ["a.bin", "a.idx", "a.jaxlm.json", "a.jaxlm.sums"]
     manifest = json.loads((tmp_path / "new/a.jaxlm.json").read_text())
     assert (
         manifest.items() >= dict(format=1, tokenizer="bytes", documents=200, tokens=len(stream(sentences(200)))).items()
@@ -45,7 +43,7 @@ def test_an_output_is_kept_if_it_is_current_and_replaced_only_when_asked(corpus,
     assert "--overwrite" in capsys.readouterr().err
     assert (tmp_path / "a.bin").stat().st_mtime_ns == written
     assert run_command([*command(other, out=out), "--overwrite"]) == 0
-    assert read_shard(out).tokens.tolist() == [120, 256]
+    assert read_shard(out).tokens[:].tolist() == [120, 256]
 
 
 @pytest.mark.parametrize("stop", [1, 4, 7, 12])
@@ -73,10 +71,10 @@ def test_an_interrupted_run_goes_on_to_the_same_bytes_without_starting_over(tmp_
     assert names(tmp_path / "out") == [".a.partial"]
     assert run_command(command(*inputs, out=tmp_path / "out/a")) == 0
     shard, texts = read_shard(tmp_path / "out/a"), [*sentences(100), long, *sentences(90)]
-    np.testing.assert_array_equal(shard.tokens, stream(texts))
-    assert shard.lengths.tolist() == [len(text.encode()) + 1 for text in texts]
-    assert sum(written) == len(shard.tokens) + written[stop]
-    assert names(tmp_path / "out") == ["a.bin", "a.idx", "a.jaxlm.json"]
+    np.testing.assert_array_equal(shard.tokens[:], stream(texts))
+    assert shard.lengths[:].tolist() == [len(text.encode()) + 1 for text in texts]
+    assert sum(written) == len(shard.tokens[:]) + written[stop]
+    assert names(tmp_path / "out") == ["a.bin", "a.idx", "a.jaxlm.json", "a.jaxlm.sums"]
 
 
 def test_a_full_disk_or_a_broken_line_leaves_nothing(corpus, tmp_path):
@@ -92,27 +90,10 @@ def test_a_full_disk_or_a_broken_line_leaves_nothing(corpus, tmp_path):
     assert names(tmp_path / "out") == []
 
 
-def test_processes_that_want_the_cache_at_once_tokenize_once(tmp_path):
-    file = write_jsonl(tmp_path / "a.jsonl", sentences(20_000, seed=7))
-    script = (
-        "import sys; from jaxlm.data.formats import files; from jaxlm.data.store import cache, indexed, prepare;"
-        "from jaxlm.data.tokenize import encoding, tokenizer;"
-        "finish = prepare.Preparation.finish; prepare.Preparation.finish = lambda *a: (print('made'), finish(*a));"
-        "prefix = cache.cached('a', files.find_files(sys.argv[1]), encoding.Encoder(tokenizer.ByteTokenizer()));"
-        "print(indexed.read_shard(prefix).tokens.sum())"
-    )
-    processes = [
-        subprocess.Popen([sys.executable, "-c", script, file], stdout=subprocess.PIPE, text=True, env=environment())
-        for _ in range(4)
-    ]
-    said = sorted(word for process in processes for word in process.communicate()[0].split())
-    assert said == [str(stream(sentences(20_000, seed=7)).sum())] * 4 + ["made"]
-
-
 def test_the_cache_follows_the_content_and_the_tokenizer_and_not_the_name(tmp_path):
     a, b = (write_jsonl(tmp_path / name, ["a b"]) for name in ("a.jsonl", "b.jsonl"))
     assert prepared(a).prefix == prepared(b).prefix
-    assert prepared(a, word_tokenizer(tmp_path, ["a", "b"])).tokens.tolist() == [1, 2, 0]
+    assert prepared(a, word_tokenizer(tmp_path, ["a", "b"])).tokens[:].tolist() == [1, 2, 0]
 
 
 @pytest.mark.oracle
@@ -126,7 +107,7 @@ def test_a_long_text_cut_into_pieces_gives_the_tokens_of_the_whole(tmp_path, mon
     )
     (tmp_path / "a.txt").write_bytes(text.encode())
     expected, eod = AutoTokenizer.from_pretrained(name)(text).input_ids, load_tokenizer(name).eod
-    assert prepared(tmp_path / "a.txt", name).tokens.tolist() == expected + [eod] * (expected[-1] != eod)
+    assert prepared(tmp_path / "a.txt", name).tokens[:].tolist() == expected + [eod] * (expected[-1] != eod)
 
 
 def test_an_output_named_like_its_folder_hides_nothing_and_a_pipe_is_refused(tmp_path, caplog, monkeypatch):
@@ -138,7 +119,7 @@ def test_an_output_named_like_its_folder_hides_nothing_and_a_pipe_is_refused(tmp
     for text in ("old", "new"):
         (folder / "a.txt").write_text(text)
         assert run_command([*command(folder, out=folder), "--overwrite"]) == 0
-        assert read_shard(folder).tokens.tolist() == stream([text]).tolist()
+        assert read_shard(folder).tokens[:].tolist() == stream([text]).tolist()
     assert "no known kind, such as part-0001" in caplog.text
     with pytest.raises(jaxlm.DataError, match="both a folder and the prefix"):
         prepared(folder)

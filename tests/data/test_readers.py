@@ -51,7 +51,7 @@ def as_parquet(records, **options):
 def tokens(tmp_path):
     def read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return prepared(tmp_path / name, **options).tokens.tolist()
+        return prepared(tmp_path / name, **options).tokens[:].tolist()
 
     return read
 
@@ -137,7 +137,7 @@ def test_skipped_lines_are_counted(tmp_path):
         b'[INFO] exported\n{"text": "a"}\n{"text": "\xff"}\n{"id": 1, "x": 2}\n{"text": "b"}'
     )
     shard = prepared(tmp_path / "a.jsonl", skip_bad_lines=True)
-    assert (shard.tokens.tolist(), shard.manifest["skipped"]) == (stream("ab").tolist(), 3)
+    assert (shard.tokens[:].tolist(), shard.manifest["skipped"]) == (stream("ab").tolist(), 3)
     assert "line 1" in shard.manifest["first_skipped"]
 
 

@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 
 from jaxlm.base.errors import DataError
-from jaxlm.base.paths import cache_folder, write_whole
+from jaxlm.base.paths import cache_folder, crc_of, recall, remember, write_whole
+from jaxlm.data.formats.decoding import blaming
 
 FILE_NAME = "builtin.jsonl"
 SPLIT = "98,2"
@@ -33,12 +34,19 @@ def builtin_file(workdir: Path | None) -> Path:
         return workdir / FILE_NAME
     library = Path(sysconfig.get_path("stdlib"))
     file = cache_folder() / "builtin" / f"{platform.python_version()}-{zlib.crc32(bytes(library)):08x}.jsonl"
-    if not file.is_file():
+    memo = file.with_suffix(".crc")
+    with blaming(file):
+        stored = file.read_bytes() if file.is_file() else b""
+    if recall(memo) == crc_of(stored):
+        return file
+    text = library_text(library).encode()
+    if text != stored:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, library_text(library))
+            write_whole(file, text)
         except OSError as error:
             raise DataError(f"Cannot write {file}: {error.strerror}. Set JAXLM_CACHE to a folder with room.") from None
+    remember(memo, crc_of(text))
     return file
 
 

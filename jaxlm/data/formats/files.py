@@ -1,9 +1,10 @@
 """Finds the files that a user means by a file, a folder, a glob or the prefix of a `.bin/.idx` pair."""
 
 import glob
+import os
 from pathlib import Path
 
-from jaxlm.base.errors import DataError, did_you_mean, either
+from jaxlm.base.errors import DataError, did_you_mean, either, is_transient
 from jaxlm.base.log import warn_once
 from jaxlm.data.store.indexed import COMPANIONS, beside
 
@@ -29,12 +30,29 @@ def is_beside_data(file: Path) -> bool:
 
 def is_known(file: Path) -> bool:
     archive = file.suffix.lower() in ARCHIVE_SUFFIXES and kind_suffix(file) != ".tar"
-    return archive or kind_suffix(file) in (*DATA_SUFFIXES, ".mask")
+    return archive or kind_suffix(file) in (*DATA_SUFFIXES, ".mask", ".sums")
+
+
+def raise_if_transient(error: OSError) -> None:
+    """`glob` and `os.walk` take a folder that they cannot list for an empty one, and a run would lack its files."""
+    if is_transient(error):
+        raise DataError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+
+
+def matches_of(pattern: Path) -> list[Path]:
+    for part in (pattern, *pattern.parents):
+        if glob.escape(part.name) != part.name:
+            for folder in glob.iglob(f"{part if part.name == '**' else part.parent}/", recursive=True):  # noqa: PTH207
+                next(os.walk(folder, onerror=raise_if_transient), None)
+    return [Path(name) for name in glob.iglob(str(pattern), recursive=True)]  # noqa: PTH207
 
 
 def data_files_in(folder: Path) -> list[Path]:
-    found = map(Path, glob.glob(f"{glob.escape(str(folder))}/**", recursive=True))  # noqa: PTH207  (it follows links)
-    files = sorted(file for file in found if not (file.is_dir() or is_beside_data(file)))
+    found = []
+    for parent, inner, names in os.walk(folder, onerror=raise_if_transient, followlinks=True):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    files = sorted(file for file in found if not is_beside_data(file))
     known = [file for file in files if is_known(file)]
     others = [file for file in files if not is_known(file)]
     if known and others:
@@ -69,8 +87,7 @@ def find_files(spec: str) -> list[Path]:
         raise DataError(
             f"{spec} is a pipe or a device, which cannot be read twice. Save it as a file, compressed if you like."
         )
-    by_pattern = (Path(name) for name in glob.iglob(str(path), recursive=True))  # noqa: PTH207
-    matches = [path] if path.exists() else sorted(match for match in by_pattern if not is_beside_data(match))
+    matches = [path] if path.exists() else sorted(match for match in matches_of(path) if not is_beside_data(match))
     if not matches:
         neighbours = glob.glob(f"{glob.escape(str(path.parent))}/*")  # noqa: PTH207
         hint = did_you_mean(path.name, [*(Path(other).name for other in neighbours), "builtin", "synthetic"])

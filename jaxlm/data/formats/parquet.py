@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from jaxlm.base.errors import DataError
+from jaxlm.base.errors import DataError, is_transient
 from jaxlm.data.formats import decoding
 
 MAGIC = b"PAR1"
@@ -43,4 +43,6 @@ def parquet_records(
                 yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         reason = str(error).splitlines()[0].rstrip(".")
+        if is_transient(error):
+            raise DataError(f"{file} cannot be read: {reason}.") from None
         raise DataError(f"{file} is truncated or damaged Parquet ({reason}). Download or copy it again.") from None

@@ -3,9 +3,7 @@
 A record is its length (u64), a checksum of that (u32), the bytes, and a checksum of those (u32).
 """
 
-import contextlib
 import functools
-import io
 import struct
 from pathlib import Path
 from typing import IO, Any
@@ -15,13 +13,14 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from jaxlm.base.errors import DataError
-from jaxlm.base.paths import cache_folder, write_whole
+from jaxlm.base.paths import cache_folder, recall, remember
 from jaxlm.data.formats.decoding import ARCHIVES, blaming
-from jaxlm.data.store.prepare import digest, stamp
+from jaxlm.data.store.integrity import digest
+from jaxlm.data.store.prepare import stamp
 
 HEAD = struct.Struct("<QI")
 TAIL = struct.Struct("<I")
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
 
 
 def checksum(data: bytes) -> int:
@@ -65,16 +64,12 @@ class RecordFile:
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        memo = cache_folder() / "records" / f"{digest([INDEX_FORMAT, stamp(file)])}.npy"
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            self.index = np.load(memo)
-            return
-        self.index = self.scan_offsets()
-        saved = io.BytesIO()
-        np.save(saved, self.index)
-        with contextlib.suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(memo, saved.getvalue())
+        memo = cache_folder() / "records" / digest([INDEX_FORMAT, stamp(file)])
+        saved = recall(memo)
+        if saved is None:
+            saved = self.scan_offsets().tobytes()
+            remember(memo, saved)
+        self.index = np.frombuffer(saved, np.int64)
 
     def __len__(self) -> int:
         return len(self.index) - 1

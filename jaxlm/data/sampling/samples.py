@@ -9,7 +9,6 @@ import numpy as np
 from jaxlm.base.errors import DataError
 from jaxlm.config.schema import DataConfig
 from jaxlm.data.store.corpus import Corpus
-from jaxlm.data.store.indexed import release
 
 Sample = dict[str, np.ndarray]
 Spans = Sequence[tuple[int, int]]  # starts and counts of tokens
@@ -87,8 +86,6 @@ def check_some(corpus: Corpus, form: Form) -> None:
     windows = -(-len(corpus) // length)
     for index in sorted({*spread(windows, SAMPLES_CHECKED_FIRST), windows - 1} - {-1}):
         form.checked(corpus, index * length, length)
-        for shard, _ in corpus.spans(index * length, length):
-            release(shard.tokens)
 
 
 def text_sample(corpus: Corpus, spans: Spans, form: Form) -> Sample:

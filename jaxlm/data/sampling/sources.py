@@ -17,9 +17,10 @@ from jaxlm.data.formats.files import find_files, is_index
 from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some
-from jaxlm.data.store.cache import cached
+from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
-from jaxlm.data.store.indexed import Shard, allow_open_files, read_manifest, read_shard
+from jaxlm.data.store.indexed import Shard, allow_open_files, read_manifest
+from jaxlm.data.store.integrity import open_prepared
 from jaxlm.data.tokenize.encoding import Encoder
 from jaxlm.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 
@@ -83,16 +84,17 @@ class Sources:
         if key_of(source) not in self.corpora:
             files = self.files(source)
             data = self.config.data
+            allow_open_files(4 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
             if is_index(files[0]):
-                allow_open_files(3 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
-                shards = [read_shard(file.with_suffix("")) for file in files]
+                only_to_count = self.max_bytes is not None
+                shards = [open_prepared(file.with_suffix(""), only_to_count) for file in files]
                 if data.chat_template and shards[0].mask is not None:
                     warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:
                 tokenizer = load_tokenizer(data.tokenizer or "bytes", data.eod_token)
                 field = None if source.path == "builtin" else source.text_field
                 encoder = Encoder(tokenizer, field, data.chat_template, data.skip_bad_lines)
-                shards = [read_shard(cached(source.path, files, encoder, self.max_bytes))]
+                shards = [open_cached(source.path, files, encoder, self.max_bytes)]
             self.check_agreement(source, shards)
             self.corpora[key_of(source)] = Corpus.whole(source.path, shards)
         return self.corpora[key_of(source)]

@@ -1,20 +1,38 @@
-"""Prepares raw files on first use, into a cache that is keyed by their content and by how they are tokenized."""
+"""Prepares raw files on first use, into a cache that is keyed by their content and by how they are tokenized.
+
+An entry that is found damaged, at the start or in any later read, is made again.
+"""
 
 import contextlib
 import hashlib
+import logging
+import os
+import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxlm.base.errors import DataError
+from jaxlm.base.errors import DataError, RunError, unless_transient
 from jaxlm.base.paths import cache_folder, write_whole
 from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.formats.files import kind_suffix
-from jaxlm.data.store.indexed import beside
-from jaxlm.data.store.prepare import Preparation, digest, stamp
+from jaxlm.data.store.indexed import SUMS, Shard, beside, read_shard
+from jaxlm.data.store.integrity import (
+    Probe,
+    attach_checksums,
+    digest,
+    read_whole,
+    repair_with,
+    with_cached_checksums,
+    write_checksums,
+)
+from jaxlm.data.store.prepare import Preparation, Progress, stamp
 from jaxlm.data.tokenize.encoding import Encoder
 
+log = logging.getLogger("jaxlm")
+
+TRIES = 5  # a second builder may be replacing the files just as they are opened
 REMEMBERED_FROM = 2**24  # bytes; a smaller file is quicker to read again
 
 
@@ -27,7 +45,9 @@ def content_hash(file: Path) -> str:
     memo = memo_of(file)
     _, size, _, changed = stamp(file)
     with contextlib.suppress(OSError):
-        return memo.read_text()
+        remembered = memo.read_bytes()
+        if re.fullmatch(rb"[0-9a-f]{64}", remembered):
+            return remembered.decode()
     with blaming(file), file.open("rb") as raw:
         value = hashlib.file_digest(raw, "sha256").hexdigest()
     # A file written this very moment could be written again with no change in its times.
@@ -38,19 +58,79 @@ def content_hash(file: Path) -> str:
     return value
 
 
-def cached(spec: str, files: Sequence[Path], encoder: Encoder, max_bytes: int | None = None) -> Path:
-    """The prefix of the files' pair. With `max_bytes`, larger input is refused unless the work is done already."""
+def open_entry(prefix: Path) -> Shard:
+    """It is read whole only if it has no checksums, or if a file of it was written after them."""
+    shard = read_shard(prefix)
+    path = beside(prefix, SUMS)
+    if not shard.manifest:
+        raise DataError(f"{prefix} has lost its note.")
+    if not path.exists():
+        try:
+            write_checksums(shard, path)
+        except OSError:  # a cache that can only be read
+            return with_cached_checksums(prefix)
+    checksums = attach_checksums(shard, path)
+    modified = max(file.modified for file in shard.files)
+    if modified > checksums.modified:
+        read_whole(shard)
+        with contextlib.suppress(OSError):
+            os.utime(path, ns=(modified, modified))
+    return shard
+
+
+class Entry(Preparation):
+    """The cache's pair for some files."""
+
+    def __init__(self, files: Sequence[Path], encoder: Encoder, label: str) -> None:
+        super().__init__(files, encoder, label)
+        self.prefix = self.current_prefix()
+
+    def current_prefix(self) -> Path:
+        with ThreadPoolExecutor() as pool:
+            contents = list(zip(map(kind_suffix, self.files), pool.map(content_hash, self.files), strict=True))
+        return cache_folder() / "tokens" / digest([self.settings, self.encoder.skip_bad_lines, contents])
+
+    def find(self, probe: Probe = id) -> Shard | None:
+        """None if it is missing or damaged."""
+        with unless_transient(DataError):
+            shard = open_entry(self.prefix)
+            probe(shard)
+            return shard
+        return None
+
+    def find_or_build(self, probe: Probe = id) -> Shard:
+        for _ in range(TRIES):
+            shard = self.find(probe)
+            if shard is not None:
+                return shard
+            self.write(self.prefix, lambda: self.find(probe) is not None)
+        raise RunError(f"{self.prefix}.bin is damaged as soon as it is written. Set JAXLM_CACHE to another disk.")
+
+    def tokenize(self, scratch: Path) -> Progress:
+        self.check_files()
+        if any(beside(self.prefix, suffix).exists() for suffix in (".idx", ".bin")):
+            log.warning(f"The cached tokens of {self.label}, {self.prefix}.*, are damaged. They are made again.")
+            beside(self.prefix, ".idx").unlink(missing_ok=True)  # so that a new start knows, if this one is killed
+        done = super().tokenize(scratch)
+        self.check_files()
+        return done
+
+    def check_files(self) -> None:
+        """Other text must never be stored under this key."""
+        if [stamp(file) for file in self.files] != self.stamps and self.current_prefix() != self.prefix:
+            raise DataError(f"{self.label} has changed since the run began, and cannot be tokenized now. Restore it.")
+
+
+def open_cached(spec: str, files: Sequence[Path], encoder: Encoder, max_bytes: int | None = None) -> Shard:
+    """With `max_bytes`, larger input is refused unless the work is done already."""
     large = max_bytes is not None and sum(stamp(file)[1] for file in files) > max_bytes
     untokenized = DataError(f"{spec} is not tokenized yet. Train on it once, or run jaxlm prepare.")
     if large and not all(memo_of(file).exists() for file in files if stamp(file)[1] >= REMEMBERED_FROM):
         raise untokenized
-    job = Preparation(files, encoder, spec)
-    with ThreadPoolExecutor() as pool:
-        contents = list(zip(map(kind_suffix, files), pool.map(content_hash, files), strict=True))
-    prefix = cache_folder() / "tokens" / digest([job.settings, encoder.skip_bad_lines, contents])
-    is_done = beside(prefix, ".idx").exists
-    if not is_done():
-        if large:
-            raise untokenized
-        job.write(prefix, is_done)
-    return prefix
+    entry = Entry(files, encoder, spec)
+    if not large:
+        return repair_with(entry.find_or_build(), entry.find_or_build)
+    shard = entry.find()
+    if shard is None:
+        raise untokenized
+    return shard

@@ -58,9 +58,8 @@ class Corpus:
         for shard, span in self.spans(start, count):
             ends = np.zeros(span.stop - span.start, bool)
             size = shard.tokens.itemsize
-            # NumPy's search would first copy these arrays whole, since the file does not align them.
-            sequence = bisect.bisect_right(shard.offsets, span.start * size)
-            document = bisect.bisect_left(shard.boundaries, sequence)
+            sequence = shard.offsets.searchsorted(span.start * size, "right")
+            document = int(shard.boundaries.searchsorted(sequence))
             while document < len(shard.boundaries):
                 end = shard.document_start(document)
                 if end > span.stop:
@@ -72,7 +71,7 @@ class Corpus:
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         """The start and the length of each sequence, or of as much of it as lies in this part."""
-        lengths = np.concatenate([shard.lengths for shard in self.shards], dtype=np.int64)
+        lengths = np.concatenate([shard.lengths[:] for shard in self.shards], dtype=np.int64)
         ends = np.cumsum(lengths) - self.start
         starts = ends - lengths
         inside = (starts < len(self)) & ((ends > 0) | (starts == 0))

@@ -1,13 +1,12 @@
 """Megatron's `.bin/.idx` pair: raw token ids, and an index of where each sequence and document starts.
 
-Beside a pair that jaxlm made stand `.jaxlm.json`, a note of the tokenizer and the counts, and for conversations
-`.mask`, with one byte for each token: 1 where it is learnt.
+Beside a pair that jaxlm made stand `.jaxlm.json`, a note of the tokenizer and the counts, `.jaxlm.sums`, its checksums,
+and for conversations `.mask`, with one byte for each token: 1 where it is learnt.
 """
 
 import contextlib
 import hashlib
 import json
-import mmap
 import resource
 import struct
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ import numpy as np
 
 from jaxlm.base.errors import DataError
 from jaxlm.data.formats.decoding import blaming
+from jaxlm.data.store.arrays import COPY_OR_PREPARE, StoredArray, StoredFile
 
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
@@ -26,7 +26,8 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document b
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 NOTE = ".jaxlm.json"
 NOTE_FORMAT = 1
-COMPANIONS = (NOTE, ".bin", ".mask", ".idx")  # in the order in which they are put in place
+SUMS = ".jaxlm.sums"
+COMPANIONS = (NOTE, SUMS, ".bin", ".mask", ".idx")  # in the order in which they are put in place
 CHECKED_WHOLE = 2**18  # entries
 CHECKED_RUNS = 16  # a larger index is checked in this many runs of 1,024 entries
 
@@ -44,22 +45,30 @@ def beside(prefix: Path, suffix: str) -> Path:
 @dataclass(frozen=True, eq=False)
 class Shard:
     prefix: Path
-    tokens: np.ndarray
-    lengths: np.ndarray  # of each sequence
-    offsets: np.ndarray  # of each sequence, in bytes
-    boundaries: np.ndarray  # the first sequence of each document, then the number of sequences
-    mask: np.ndarray | None
+    tokens: StoredArray
+    lengths: StoredArray  # of each sequence
+    offsets: StoredArray  # of each sequence, in bytes
+    boundaries: StoredArray | np.ndarray  # the first sequence of each document, then the number of sequences
+    mask: StoredArray | None
     manifest: dict[str, Any]
 
     @property
     def documents(self) -> int:
         return len(self.boundaries) - 1
 
+    @property
+    def arrays(self) -> dict[str, StoredArray]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, StoredArray)}
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [array.file for array in (self.tokens, self.lengths, self.mask) if array is not None]
+
     def sequence_start(self, sequence: int) -> int:
-        return int(self.offsets[sequence]) // self.tokens.itemsize if sequence < len(self.offsets) else len(self.tokens)
+        return self.offsets.item(sequence) // self.tokens.itemsize if sequence < len(self.offsets) else len(self.tokens)
 
     def document_start(self, document: int) -> int:
-        return self.sequence_start(self.boundaries[document])
+        return self.sequence_start(self.boundaries.item(document))
 
     def identity(self) -> str:
         """Tells shards apart wherever they are, by the note's checksum or else by a few runs of their tokens."""
@@ -67,7 +76,6 @@ class Shard:
             return f"{len(self.tokens)} {self.documents} {self.manifest['crc32']}"
         places = np.linspace(0, max(len(self.tokens) - 1024, 0), 16, dtype=np.int64)
         sample = np.concatenate([self.tokens[place : place + 1024] for place in places]).astype("<i8")
-        release(self.tokens)
         return hashlib.sha256(sample.tobytes() + str((len(self.tokens), self.documents)).encode()).hexdigest()[:32]
 
 
@@ -86,24 +94,8 @@ def write_index(out: IO[bytes], dtype: np.dtype, sequences: int, lengths: Callab
         out.write(np.arange(first, min(first + 2**16, sequences + 1), dtype="<i8").tobytes())
 
 
-def memory_map(file: Path, dtype: Any) -> np.ndarray:
-    with blaming(file), file.open("rb") as raw:
-        count = file.stat().st_size // np.dtype(dtype).itemsize
-        return np.ndarray(count, dtype, mmap.mmap(raw.fileno(), 0, prot=mmap.PROT_READ) if count else b"")
-
-
-def advise(array: np.ndarray, advice: int) -> None:
-    if isinstance(array.base, mmap.mmap):
-        array.base.madvise(advice)
-
-
-def release(array: np.ndarray) -> None:
-    """Unmaps the pages read so far. Over many shards, those of the checks alone would add up to gigabytes."""
-    advise(array, mmap.MADV_DONTNEED)
-
-
 def allow_open_files(count: int) -> None:
-    """Each map holds a file open, and the usual soft limit is 1,024."""
+    """A shard holds up to four files open, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count + 512:
         with contextlib.suppress(ValueError, OSError):
@@ -112,53 +104,57 @@ def allow_open_files(count: int) -> None:
 
 def read_manifest(prefix: Path) -> dict[str, Any]:
     file = beside(prefix, NOTE)
-    if not file.exists() and beside(prefix, ".mask").exists():
-        raise DataError(f"{file} is missing, and {prefix}.mask cannot be used without it. Copy it too.")
     if not file.exists():
+        for other in (beside(prefix, ".mask"), beside(prefix, SUMS)):
+            if other.exists():
+                raise DataError(f"{file} is missing, and {other} cannot be used without it. Copy it too.")
         return {}
+    with blaming(file):
+        content = file.read_bytes()
     try:
-        manifest = json.loads(file.read_bytes())
+        manifest = json.loads(content)
         newer = manifest["format"] > NOTE_FORMAT
         whole = newer or {"tokenizer", "vocab_size", "vocab_fingerprint", "eod", "chat", "tokens"} <= manifest.keys()
-    except (OSError, ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         whole = newer = False
     if newer:
         raise DataError(
             f"{file} has format {manifest['format']}, and this jaxlm reads up to {NOTE_FORMAT}. Upgrade jaxlm."
         )
     if not whole:
-        raise DataError(f"{file} is damaged. Copy it again, or run jaxlm prepare again.")
+        raise DataError(f"{file} is damaged. {COPY_OR_PREPARE}")
     return manifest
 
 
 def read_shard(prefix: Path) -> Shard:
+    """Checks that the files fit together. `integrity.py` adds the checksums."""
     idx = beside(prefix, ".idx")
     data = beside(prefix, ".bin")
     for file, other in ((idx, data), (data, idx)):
         if not file.is_file():
             raise DataError(f"{file} is missing, and {other} cannot be read without it. Keep the two together.")
-    index = memory_map(idx, np.uint8)
-    if len(index) < HEADER.size or bytes(index[: len(MAGIC)]) != MAGIC:
+    index = StoredFile(idx)
+    if index.size < HEADER.size or index.read(0, len(MAGIC)) != MAGIC:
         raise DataError(f"{idx} is not the index of a memory-mapped Megatron data set: it does not begin with MMIDIDX.")
-    _, version, code, sequences, boundaries = HEADER.unpack_from(index.data)
+    _, version, code, sequences, boundaries = HEADER.unpack(index.read(0, HEADER.size))
     if version != VERSION or code not in TYPES:
         raise DataError(f"{idx} has version {version} and type {code}. jaxlm reads version 1, with integer token ids.")
-    if len(index) - HEADER.size - 8 * boundaries not in (12 * sequences, 13 * sequences):  # a mode may follow for each
-        raise DataError(f"{idx} is truncated or damaged: its {len(index):,} bytes do not hold {sequences:,} sequences.")
+    if index.size - HEADER.size - 8 * boundaries not in (12 * sequences, 13 * sequences):  # a mode may follow for each
+        raise DataError(f"{idx} is truncated or damaged: its {index.size:,} bytes do not hold {sequences:,} sequences.")
 
     manifest = read_manifest(prefix)
     shard = Shard(
         prefix=prefix,
-        tokens=memory_map(data, TYPES[code]),
-        lengths=np.frombuffer(index, "<i4", sequences, HEADER.size),
-        offsets=np.frombuffer(index, "<i8", sequences, HEADER.size + 4 * sequences),
-        boundaries=close_boundaries(np.frombuffer(index, "<i8", boundaries, HEADER.size + 12 * sequences), sequences),
-        mask=memory_map(beside(prefix, ".mask"), np.uint8) if manifest.get("chat") else None,
+        tokens=StoredArray(StoredFile(data), TYPES[code]),
+        lengths=StoredArray(index, "<i4", sequences, HEADER.size),
+        offsets=StoredArray(index, "<i8", sequences, HEADER.size + 4 * sequences),
+        boundaries=close_boundaries(StoredArray(index, "<i8", boundaries, HEADER.size + 12 * sequences), sequences),
+        mask=StoredArray(StoredFile(beside(prefix, ".mask")), np.uint8) if manifest.get("chat") else None,
         manifest=manifest,
     )
     check_index(shard, idx)
-    size = data.stat().st_size
-    expected = int(shard.offsets[-1]) + int(shard.lengths[-1]) * shard.tokens.itemsize if sequences else 0
+    size = shard.tokens.file.size
+    expected = int(shard.offsets[-1:][0]) + int(shard.lengths[-1:][0]) * shard.tokens.itemsize if sequences else 0
     if size != expected:
         raise DataError(
             f"{data} has {size:,} bytes, and {idx} describes {expected:,}. One of them is truncated, or they belong "
@@ -168,16 +164,14 @@ def read_shard(prefix: Path) -> Shard:
         shard.mask is not None and len(shard.mask) != len(shard.tokens)
     ):
         raise DataError(f"{beside(prefix, NOTE)} or its .mask does not belong to {data}. Run jaxlm prepare again.")
-    release(index)
-    advise(shard.tokens, mmap.MADV_RANDOM)  # or the system would read megabytes around each sample
     return shard
 
 
-def close_boundaries(boundaries: np.ndarray, sequences: int) -> np.ndarray:
+def close_boundaries(boundaries: StoredArray, sequences: int) -> StoredArray | np.ndarray:
     """Some writers record no documents, or leave the last one open."""
     if len(boundaries) < 2:
         return np.arange(sequences + 1)
-    return np.append(boundaries, sequences) if boundaries[-1] < sequences else boundaries
+    return np.append(boundaries[:], sequences) if boundaries[-1:][0] < sequences else boundaries
 
 
 def slices_to_check(count: int) -> Iterator[slice]:
@@ -188,7 +182,7 @@ def slices_to_check(count: int) -> Iterator[slice]:
 
 def check_index(shard: Shard, idx: Path) -> None:
     sequences = len(shard.lengths)
-    sound = not shard.offsets[:1].any() and shard.boundaries[0] == 0 and shard.boundaries[-1] == sequences
+    sound = not shard.offsets[:1].any() and shard.boundaries[:1][0] == 0 and shard.boundaries[-1:][0] == sequences
     for run in slices_to_check(sequences):
         sizes = shard.lengths[run].astype(np.int64) * shard.tokens.itemsize
         sound = sound and (sizes >= 0).all() and np.array_equal(np.diff(shard.offsets[run]), sizes[:-1])

@@ -7,12 +7,9 @@ import collections
 import contextlib
 import dataclasses
 import errno
-import fcntl
-import hashlib
 import itertools
 import json
 import os
-import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +20,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxlm.base.errors import DataError, RunError
+from jaxlm.base.errors import DataError, RunError, is_transient, unless_transient
 from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.formats.readers import Reader
@@ -32,16 +29,21 @@ from jaxlm.data.store.indexed import (
     COMPANIONS,
     NOTE,
     NOTE_FORMAT,
+    SUMS,
     beside,
     read_manifest,
     read_shard,
     token_type,
     write_index,
 )
+from jaxlm.data.store.integrity import attach_checksums, digest, read_whole, write_checksums
 from jaxlm.data.store.progress import progress_bar
+from jaxlm.data.store.scratch import PROGRESS, Scratch
 from jaxlm.data.tokenize.encoding import Encoded, Encoder, Part, group_parts
 
+PAIR = "pair"  # the prefix of the output while it is in the scratch folder
 SAVE_SECONDS = 2.0
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 IN_FLIGHT = 3  # groups being tokenized while the next is read and the last is written
 MAX_SEQUENCE = 2**31 - 1  # the index holds lengths as int32
 
@@ -68,10 +70,6 @@ def stamp(file: Path) -> list[Any]:
     return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
 def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
     """The first good record decides."""
     for place, content in itertools.chain.from_iterable(Reader(file, encoder.text_field) for file in files):
@@ -86,25 +84,24 @@ def settings_of(encoder: Encoder, chat: bool) -> list[Any]:
     return [NOTE_FORMAT, encoder.tokenizer.fingerprint, encoder.text_field, template]
 
 
-@contextlib.contextmanager
-def lock_scratch(prefix: Path) -> Iterator[Path]:
-    """The scratch folder, for one process at a time. The system releases a dead process's lock."""
-    scratch = prefix.with_name(f".{prefix.name}.partial")
-    while True:
-        with contextlib.suppress(FileNotFoundError):  # the last holder has just removed the folder
-            scratch.mkdir(exist_ok=True)
-            lock = (scratch / "lock").open("a")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if os.fstat(lock.fileno()).st_nlink:
-                break
-            lock.close()
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-    with lock:
-        try:
-            yield scratch
-        finally:
-            if not (scratch / "progress.json").exists():
-                shutil.rmtree(scratch, ignore_errors=True)
+def adopt_released_work(scratch: Scratch) -> None:
+    """jaxlm 0.1 kept its files in the shared folder itself."""
+    for name in ("bin", "mask", "lengths", "idx", NOTE[1:], "lock", PROGRESS):
+        with contextlib.suppress(FileNotFoundError):
+            (scratch.shared / name).rename(scratch.folder / (f"{PAIR}.{name}" if name in ("bin", "mask") else name))
+
+
+def publish(scratch: Path, prefix: Path) -> None:
+    """Nothing reads a pair that has no index, so the old one goes first and the new one comes last."""
+    made = [suffix for suffix in COMPANIONS if beside(scratch / PAIR, suffix).exists()]
+    for suffix in made:
+        sync(beside(scratch / PAIR, suffix))
+    (scratch / "lengths").unlink()  # fails if another process has taken the folder, before the old pair is touched
+    for suffix in reversed(COMPANIONS):
+        beside(prefix, suffix).unlink(missing_ok=True)
+    for suffix in made:
+        beside(scratch / PAIR, suffix).replace(beside(prefix, suffix))
+    sync(prefix.parent)
 
 
 class Preparation:
@@ -122,36 +119,50 @@ class Preparation:
         return digest([self.settings, self.stamps[: last_file + 1]])
 
     def write(self, prefix: Path, is_done: Callable[[], bool]) -> None:
+        """Returns when this process or another has made the pair."""
+        scratch = Scratch(prefix)
         try:
-            with lock_scratch(prefix) as scratch:
-                if is_done():  # by another process, while this one waited
-                    return
-                try:
-                    self.finish(scratch, self.tokenize(scratch), prefix)
-                except OSError:
-                    (scratch / "progress.json").unlink(missing_ok=True)  # give a full disk its room back
-                    raise
+            while not is_done():
+                if not scratch.claim():
+                    continue
+                with scratch.working():
+                    try:
+                        self.build(scratch, prefix, is_done)
+                        return
+                    except (OSError, DataError):
+                        if not scratch.was_taken():
+                            raise
         except OSError as error:
-            failure = (
-                RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else DataError
-            )  # no room, as against a bad path
-            raise failure(f"Cannot write {prefix}.bin: {error.strerror}. Nothing half-written is left.") from None
+            failure = RunError if error.errno in NO_ROOM else DataError
+            raise failure(f"Cannot write {prefix}.bin: {error.strerror}. Nothing half-written is in use.") from None
+
+    def build(self, scratch: Scratch, prefix: Path, is_done: Callable[[], bool]) -> None:
+        progress = scratch.folder / PROGRESS
+        adopt_released_work(scratch)
+        try:
+            if not is_done():  # another may have finished just before this one's claim
+                self.finish(scratch.folder, self.tokenize(scratch.folder))
+                if not is_done():
+                    publish(scratch.folder, prefix)
+        except OSError as error:
+            if error.errno in NO_ROOM:  # give a full disk its room back
+                progress.unlink(missing_ok=True)
+            raise
+        progress.unlink(missing_ok=True)
 
     def saved_progress(self, scratch: Path) -> Progress:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            saved = Progress(**json.loads((scratch / "progress.json").read_bytes()))
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            saved = Progress(**json.loads((scratch / PROGRESS).read_bytes()))
             whole = all((scratch / name).stat().st_size >= size for name, size in self.sizes(saved).items())
             if whole and saved.inputs == self.inputs(saved.file) and (self.encoder.skip_bad_lines or not saved.skipped):
                 return saved
-        (scratch / "progress.json").unlink(missing_ok=True)
+        for name in (PROGRESS, f"{PAIR}.bin", f"{PAIR}.mask", "lengths"):
+            (scratch / name).unlink(missing_ok=True)
         return Progress()
 
     def sizes(self, done: Progress) -> dict[str, int]:
-        return {
-            "bin": done.tokens * self.dtype.itemsize,
-            "mask": done.tokens * self.chat,
-            "lengths": 4 * done.documents,
-        }
+        mask = {f"{PAIR}.mask": done.tokens} if self.chat else {}
+        return {f"{PAIR}.bin": done.tokens * self.dtype.itemsize, "lengths": 4 * done.documents, **mask}
 
     def groups(self, done: Progress) -> Iterator[tuple[int, int, int, list[Part]]]:
         """Each group after those done, with its file's number, the parts taken from that, and the bytes read in all."""
@@ -170,9 +181,13 @@ class Preparation:
         saved_at = time.monotonic()
         label = f"{'Going on with' if done.tokens else 'Tokenizing'} {self.label}"
         with contextlib.ExitStack() as stack:
-            outputs = {name: stack.enter_context((scratch / name).open("ab")) for name in self.sizes(done)}
+            outputs = {}
             for name, size in self.sizes(done).items():
+                (scratch / name).touch()
+                # Not to append: a builder that was taken for dead, and wakes, then writes the same bytes in place.
+                outputs[name] = stack.enter_context((scratch / name).open("r+b"))
                 outputs[name].truncate(size)
+                outputs[name].seek(size)
             show = stack.enter_context(progress_bar(label, sum(size for _, size, *_ in self.stamps)))
             pool = stack.enter_context(ThreadPoolExecutor(IN_FLIGHT))
             work = ((*where, pool.submit(self.encoder.encode, group, self.chat)) for *where, group in self.groups(done))
@@ -184,13 +199,14 @@ class Preparation:
                         output.flush()
                         os.fsync(output.fileno())
                     done.inputs = self.inputs(done.file)
-                    write_whole(scratch / "progress.json", json.dumps(dataclasses.asdict(done)))
+                    write_whole(scratch / PROGRESS, json.dumps(dataclasses.asdict(done)))
                     saved_at = time.monotonic()
         return done
 
-    def finish(self, scratch: Path, done: Progress, prefix: Path) -> None:
+    def finish(self, scratch: Path, done: Progress) -> None:
+        """Adds the index, the note and the checksums. The last are made from what the disk holds, which checks that."""
         if not done.documents:
-            (scratch / "progress.json").unlink(missing_ok=True)
+            (scratch / PROGRESS).unlink(missing_ok=True)
             skipped = f" All {done.skipped:,} records were passed over; {done.first_skipped}." if done.skipped else ""
             raise DataError(f"{self.label} is empty: it holds no text.{skipped}")
 
@@ -198,19 +214,17 @@ class Preparation:
             with (scratch / "lengths").open("rb") as file:
                 yield from (np.frombuffer(run, "<i4") for run in iter(lambda: file.read(2**18), b""))
 
-        with (scratch / "idx").open("wb") as out:
+        pair = scratch / PAIR
+        with beside(pair, ".idx").open("wb") as out:
             write_index(out, self.dtype, done.documents, lengths)
-        (scratch / NOTE[1:]).write_text(json.dumps(self.manifest(done), indent=1) + "\n")
-        made = [suffix for suffix in COMPANIONS if suffix != ".mask" or self.chat]
-        for suffix in made:
-            sync(scratch / suffix[1:])
-        # Nothing reads a pair that has no index, so the old one goes first and the new one comes last.
-        for suffix in reversed(COMPANIONS):
-            beside(prefix, suffix).unlink(missing_ok=True)
-        (scratch / "progress.json").unlink(missing_ok=True)
-        for suffix in made:
-            (scratch / suffix[1:]).replace(beside(prefix, suffix))
-        sync(prefix.parent)
+        beside(pair, NOTE).write_text(json.dumps(self.manifest(done), indent=1) + "\n")
+        try:
+            write_checksums(read_shard(pair), beside(pair, SUMS))
+        except DataError as error:
+            if is_transient(error):
+                raise
+            (scratch / PROGRESS).unlink(missing_ok=True)
+            raise RunError(f"The work in {scratch} was damaged. Run the same command to do it again.") from None
 
     def manifest(self, done: Progress) -> dict[str, Any]:
         tokenizer = self.encoder.tokenizer
@@ -232,8 +246,27 @@ class Preparation:
         }
 
 
+def is_sound(prefix: Path) -> bool:
+    """Reads the whole pair. A sound one that lacks its checksums gets them."""
+    try:
+        shard = read_shard(prefix)
+        if beside(prefix, SUMS).exists():
+            attach_checksums(shard, beside(prefix, SUMS))
+            read_whole(shard)
+        else:
+            write_checksums(shard, beside(prefix, SUMS))
+    except DataError as error:
+        if is_transient(error):
+            raise
+        return False
+    except OSError as error:  # in a folder that cannot be written, the pair serves as it is
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+    return True
+
+
 def prepare(files: Sequence[Path], encoder: Encoder, prefix: Path, label: str, overwrite: bool) -> dict[str, Any]:
-    """Returns the note. Output from the same input is left as it is."""
+    """Returns the note. Output from the same input is left as it is, unless it is damaged."""
     job = Preparation(files, encoder, label)
 
     def is_done() -> bool:
@@ -244,9 +277,9 @@ def prepare(files: Sequence[Path], encoder: Encoder, prefix: Path, label: str, o
                     f"{prefix}.bin exists, and jaxlm did not make it. Give another --out, or add --overwrite."
                 )
             return False
-        with contextlib.suppress(DataError):
-            if read_shard(prefix).manifest.get("inputs") == job.inputs(len(files)):
-                return True
+        with unless_transient(DataError):
+            if read_manifest(prefix).get("inputs") == job.inputs(len(files)):
+                return is_sound(prefix)
         if not overwrite:
             raise DataError(
                 f"{prefix}.idx exists, and was made from other input. Give another --out, or add --overwrite."
@@ -272,11 +305,11 @@ def append(encoded: Encoded, outputs: Mapping[str, IO[bytes]], done: Progress) -
     # Only a huge text file can outgrow a sequence. It goes on as another document.
     if (ends[0] if len(ends) else done.tokens) - done.closed > MAX_SEQUENCE:
         ends = np.insert(ends, 0, done.closed + MAX_SEQUENCE)
-    outputs["bin"].write(encoded.ids.data)
+    outputs[f"{PAIR}.bin"].write(encoded.ids.data)
     done.crc32 = zlib.crc32(encoded.ids.data, done.crc32)
     outputs["lengths"].write(np.diff(ends, prepend=done.closed).astype("<i4").tobytes())
     if encoded.mask is not None:
-        outputs["mask"].write(encoded.mask.data)
+        outputs[f"{PAIR}.mask"].write(encoded.mask.data)
         done.learnt += int(encoded.mask.sum())
     done.documents = done.documents + len(ends)
     done.closed = int(ends[-1]) if len(ends) else done.closed

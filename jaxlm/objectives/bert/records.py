@@ -12,7 +12,7 @@ from jaxlm.config.schema import Config
 from jaxlm.data.formats.tfrecord import RecordFile
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample
-from jaxlm.data.store.prepare import digest
+from jaxlm.data.store.integrity import digest
 from jaxlm.objectives.bert.spec import most_masks
 
 SEQUENCES = {"input_ids": "inputs", "input_mask": "lengths", "segment_ids": "token_types"}

@@ -24,7 +24,7 @@ def ends_a_sentence(tokenizer: Tokenizer) -> np.ndarray:
 def document_edges(corpus: Corpus) -> np.ndarray:
     """Where each document of the whole shards starts, and where the last ends."""
     starts = (
-        first + np.append(shard.offsets // shard.tokens.itemsize, len(shard.tokens))[shard.boundaries[:-1]]
+        first + np.append(shard.offsets[:] // shard.tokens.itemsize, len(shard.tokens))[shard.boundaries[:-1]]
         for first, shard in zip(corpus.shard_starts, corpus.shards, strict=False)
     )
     return np.concatenate([*starts, corpus.shard_starts[-1:]])

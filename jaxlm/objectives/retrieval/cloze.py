@@ -9,7 +9,7 @@ from jaxlm.config.schema import Config
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.samples import Form, Sample
 from jaxlm.data.store.corpus import Corpus
-from jaxlm.data.store.prepare import digest
+from jaxlm.data.store.integrity import digest
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.objectives.encoder.framing import framed
 from jaxlm.objectives.encoder.passages import Passages, document_edges

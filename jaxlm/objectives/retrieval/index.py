@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from jaxlm.base.errors import DataError
+from jaxlm.base.errors import DataError, is_transient
 from jaxlm.base.paths import sync
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.load import parse_config
@@ -95,6 +95,8 @@ class Index:
             if (folder / PASSAGES).stat().st_size != self.offsets[len(self.vectors)]:
                 raise ValueError(f"{PASSAGES} has changed")
         except (OSError, ValueError, LookupError, TypeError, EOFError, SafetensorError) as error:
+            if is_transient(error):
+                raise DataError(f"{folder} cannot be read: {error}.") from None
             raise DataError(f"{folder} is not a whole index ({error}). Make one with jaxlm index.") from None
 
     def query_vectors(self, queries: Sequence[str]) -> np.ndarray:

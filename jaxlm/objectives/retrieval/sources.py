@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxlm.base.errors import DataError
+from jaxlm.base.errors import DataError, is_transient
 from jaxlm.config.schema import Source
 from jaxlm.config.sources import MAIN
 from jaxlm.data.formats.files import TEXT_SUFFIXES, is_index, kind_suffix
@@ -35,5 +35,7 @@ class ClozeSources(TextEncoderSources):
         try:
             return self.corpus(replace(source, text_field="title"))
         except DataError as error:
+            if is_transient(error):
+                raise
             problem = str(error).partition(" Name one")[0]
             raise DataError(f"{problem} retrieval needs a title in each record, or text files.") from None

@@ -13,7 +13,7 @@ from jaxlm.data.formats.decoding import TextFile, blaming, is_valid
 from jaxlm.data.formats.json_records import Broken, json_records
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.samples import Sample
-from jaxlm.data.store.prepare import digest
+from jaxlm.data.store.integrity import digest
 from jaxlm.data.tokenize.offsets import encode_with_offsets
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.objectives.encoder.framing import framed

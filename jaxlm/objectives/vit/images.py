@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.errors import ConfigError, DataError, is_transient
 from jaxlm.base.log import warn_once
 from jaxlm.config.schema import Config, ImageInput
+from jaxlm.data.formats.files import raise_if_transient
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample, spread
-from jaxlm.data.store.prepare import digest
+from jaxlm.data.store.integrity import digest
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")  # whatever a file's name, no other decoder sees it
@@ -36,7 +37,7 @@ def class_files(spec: str) -> dict[str, list[str]]:
     """Each class's images, all sorted by name."""
     root = Path(spec).expanduser()
     found = dict[str, list[str]]()
-    for folder, inner, names in os.walk(root, followlinks=True):
+    for folder, inner, names in os.walk(root, onerror=raise_if_transient, followlinks=True):
         inner[:] = [name for name in inner if not name.startswith((".", "__MACOSX"))]
         images = [f"{folder}/{name}" for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
         if images and (parts := Path(folder).relative_to(root).parts):
@@ -66,6 +67,8 @@ def decoded(file: str, channels: int) -> Any:
     except pil.Image.DecompressionBombError:
         raise DataError(f"{file} has more than the limit of {MOST_PIXELS:,} pixels. Scale it down") from None
     except Exception as error:  # each decoder has errors of its own
+        if is_transient(error):
+            raise DataError(f"{file} cannot be read: {error}.") from None
         raise DataError(f"{file} is not a whole image ({error}). Replace it") from None
 
 
@@ -129,6 +132,8 @@ class ClassFolders(Examples):
         try:
             image = decoded(file, form.channels)
         except DataError as error:
+            if is_transient(error):  # passing over a sound image would change the run
+                raise
             if not self.config.data.skip_bad_lines:
                 raise DataError(f"{error}, or set data.skip_bad_lines to pass over such files.") from None
             warn_once(f"{error}. Until then it counts for nothing.")
