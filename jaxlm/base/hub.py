@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxlm.base.errors import DataError
+from jaxlm.base.errors import DataError, errno_of, is_transient
 
 MAIN_FILE = {"tokenizer": "tokenizer.json", "model": "config.json"}
 WAYS_TO_NAME = {
@@ -44,6 +44,9 @@ def find_file(name: str, filename: str, kind: str = "tokenizer") -> Path | None:
 def hub_file(repo: str, filename: str, kind: str) -> Path | None:
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
+    def unavailable(reason: str) -> DataError:
+        return DataError(f"The {kind} {repo} cannot be loaded: {reason}.")
+
     try:
         # A copy at hand is used without asking the hub, so that a resume needs no network and sees no new revision.
         cached = try_to_load_from_cache(repo, filename)
@@ -51,18 +54,25 @@ def hub_file(repo: str, filename: str, kind: str) -> Path | None:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(repo, filename))
     except errors.GatedRepoError:
-        reason = "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
+        raise unavailable("it is gated. Accept its terms on huggingface.co and run `hf auth login`") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "there is no such file, folder or hub name. Check the spelling, or log in if it is private"
+        raise unavailable(reason) from None
     except errors.RemoteEntryNotFoundError:
         return None
-    except (errors.HfHubHTTPError, OSError) as error:
-        # A mirror answers a plain 404 for a missing file, and offline there is only what the cache holds.
+    except Exception as error:  # the hub's, its HTTP client's or the disk's
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if filename != MAIN_FILE[kind] and (
-            status == 404 or (constants.HF_HUB_OFFLINE and "safetensors." not in filename)
-        ):
+        # A mirror answers a plain 404 for a missing file, and offline there is only what the cache holds.
+        is_absent = status == 404 or (constants.HF_HUB_OFFLINE and "safetensors." not in filename)
+        if filename != MAIN_FILE[kind] and is_absent and not is_transient(error):
             return None
-        answer = f"the hub answered {status}" if status else "the hub cannot be reached, and the cache lacks it"
-        reason = f"for {filename} {answer}. Check the name, or give a local folder"
-    raise DataError(f"The {kind} {repo} cannot be loaded: {reason}.")
+        if status:
+            answer = f"the hub answered {status}"
+        elif isinstance(error, errors.LocalEntryNotFoundError):
+            answer = "the hub cannot be reached, and the cache lacks it"
+        else:
+            answer = f"the download failed ({str(error)[:300]})"
+            if type(error) in (RuntimeError, OSError) and not errno_of(error):  # Xet's errors, and a wrong size
+                raise unavailable(f"for {filename} {answer}") from ConnectionError(error)
+        advice = "" if is_transient(error) else ". Check the name, or give a local folder"
+        raise unavailable(f"for {filename} {answer}{advice}") from None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxlm.base.errors import DataError, RunError
+from jaxlm.base.errors import ConfigError, DataError, RunError, is_transient
 from jaxlm.checkpoint.run_folder import lock_run_folder
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.schema import Config
@@ -62,9 +62,10 @@ def take_steps(context: LoopContext, train_step: jax.stages.Compiled, hooks: Seq
                     hook.after_step(step, state, metrics)
                 if context.control.stop:
                     break
-        except DataError:
-            for hook in hooks:
-                hook.on_bad_data(step, state)
+        except (ConfigError, DataError, OSError) as error:
+            if isinstance(error, DataError) or is_transient(error):
+                for hook in hooks:
+                    hook.on_bad_data(step, state)
             raise
     return step, state
 

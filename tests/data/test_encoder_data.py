@@ -1,5 +1,6 @@
 """The encoders' examples: from text, TFRecords, SQuAD files and folders of images."""
 
+import errno
 import json
 
 import numpy as np
@@ -103,6 +104,28 @@ def test_a_bad_tfrecord_is_named(record, damage, message, tmp_path):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(jaxlm.DataError, match=f"a.tfrecord, {message}"):
         batches_of("masked_lm", train=str(file)).batch(0)
+
+
+def test_a_damaged_index_of_tfrecords_in_the_cache_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLM_CACHE", str(tmp_path / "cache"))
+    file = write_tfrecord(tmp_path / "a.tfrecord", map(bert_record, range(5)))
+    batches_of("masked_lm", train=str(file))
+    (index,) = (tmp_path / "cache/records").iterdir()
+    index.write_bytes(bytes(24) + index.read_bytes()[24:])
+    records = batches_of("masked_lm", train=str(file)).samples["train"]
+    assert [records[i]["inputs"][0] for i in range(5)] == [200, 201, 202, 203, 204]
+
+
+def test_an_image_that_cannot_be_read_just_now_is_never_passed_over(tmp_path, monkeypatch):
+    data = data_for("image_classification", tmp_path) | dict(skip_bad_lines=True)
+    images = batches_of("image_classification", **data).samples["train"]
+
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr("PIL.Image.open", fail)
+    with pytest.raises(jaxlm.DataError, match="cannot be read"):
+        images[0]
 
 
 def test_windows_cover_the_context_and_point_at_the_answer_or_at_the_start(tmp_path):

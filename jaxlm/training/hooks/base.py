@@ -56,7 +56,7 @@ class Hook:
         """The step has been dispatched."""
 
     def on_bad_data(self, step: int, state: TrainState) -> None:
-        """The run is about to end with a `DataError`, perhaps in this process alone. `step` is the last one taken."""
+        """Bad data or a failed read is about to end the run, perhaps in this process alone. `step` was taken."""
 
     def after_loop(self) -> None:
         """However the loop ends."""
