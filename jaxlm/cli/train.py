@@ -37,9 +37,10 @@ def run(args: argparse.Namespace) -> None:
     from jaxlm.training.loop import train
 
     requests = args.stop_requests
-    with join_cluster(place, config.cluster) as peers:
+    workdir = Path(args.workdir).expanduser() if args.workdir else default
+    with join_cluster(place, config.cluster, workdir) as peers:
         if peers.count > 1:  # the others must hear of it
             requests.exit_early = lambda: peers.end_all(f"Process {peers.index} {EARLY_STOP}", os.EX_TEMPFAIL)
-        outcome = train(config, Path(args.workdir).expanduser() if args.workdir else default, peers, requests)
+        outcome = train(config, workdir, peers, requests)
     if outcome.is_interrupted:
         raise Interrupted

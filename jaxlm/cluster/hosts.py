@@ -1,93 +1,85 @@
 """Starts JAX on many hosts, and checks that they belong together."""
 
-import atexit
 import contextlib
+import hashlib
+import importlib.metadata
 import os
-import socket
-import subprocess
-import time
+import platform
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-import psutil
+import portpicker
 
-from jaxlm.base.errors import ConfigError, DataError, Interrupted, RunError, exit_status
+from jaxlm.base.errors import ConfigError, DataError, Interrupted, RunError, error_message, exit_status
+from jaxlm.base.threads import in_background
+from jaxlm.cluster.arrivals import await_others, other_count
+from jaxlm.cluster.own_gpus import take_own_gpus
 from jaxlm.cluster.peers import Peers
-from jaxlm.cluster.place import Place, connect
+from jaxlm.cluster.place import Place
+from jaxlm.cluster.runtime import Runtime, on_abort
 from jaxlm.config.schema import ClusterConfig
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
 
 @contextlib.contextmanager
-def join_cluster(place: Place | None, config: ClusterConfig) -> Iterator[Peers]:
+def join_cluster(place: Place | None, config: ClusterConfig, workdir: Path) -> Iterator[Peers]:
     """A failure inside ends every process, each with the cause and the same exit status."""
+    peers = Peers()
     if place is None:
-        yield Peers()
-        return
-    peers = connect(place, config.start_timeout)
-    peers.watch(config)
-    who = f"Process {place.index} on {socket.gethostname()}"
-    try:
-        start_jax(place, peers, config)
         yield peers
-        peers.part()
-    except (ConfigError, DataError, RunError) as error:
-        peers.end_all(f"{who}: {error}", exit_status(error))
+        return
+    if place.index == 0 and not portpicker.is_port_free(place.port):  # JAX would crash on it
+        raise ConfigError(
+            f"Process 0 cannot listen on port {place.port}: it is in use. Give --coordinator a free port, and "
+            "--process_id=0 to one process alone."
+        )
+    on_abort(peers.ending.aborted)
+    with ending_all_on_failure(peers):
+        starting = in_background(lambda: Runtime(place, config))
+        await_others(starting, place, workdir, config.start_timeout)
+        runtime = starting.result()
+        peers.join(runtime)
+        runtime.hosts = dict(enumerate(peers.all_gather(platform.node())))
+        check_count(peers, place)
+        take_own_gpus(peers)
+        yield peers
+        peers.barrier()
+        peers.ending.part(runtime)
+
+
+@contextlib.contextmanager
+def ending_all_on_failure(peers: Peers) -> Iterator[None]:
+    """Python's own exit would wait for JAX's threads, and they for the other processes."""
+
+    def who() -> str:
+        return peers.runtime.name(peers.index) if peers.runtime else f"This process on {platform.node()}"
+
+    try:
+        yield
     except Interrupted:
-        peers.end_all(f"{who} was asked to stop before its first step. Run the same command again.", os.EX_TEMPFAIL)
+        peers.end_all(f"{who()} was asked to stop before its first step. Run the same command again.", os.EX_TEMPFAIL)
     except BaseException as error:
-        time.sleep(1)  # a collective fails when a peer dies, and the line to that peer then tells the true cause
-        traceback.print_exc()
-        peers.end_all(f"{who} failed with {type(error).__name__}: {str(error)[:500]}", 1)
+        is_foreseen = isinstance(error, ConfigError | DataError | RunError | OSError)
+        if isinstance(error, Exception) and is_foreseen:
+            peers.end_all(f"{who()}: {error_message(error)}", exit_status(error))
+        peers.end_all(f"{who()} failed with {type(error).__name__}: {str(error)[:500]}", 1, traceback.format_exc())
 
 
-def start_jax(place: Place, peers: Peers, config: ClusterConfig) -> None:
-    def free_port() -> int:
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            return probe.getsockname()[1]
-
-    def address(host: str) -> str:
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-    port = peers.first(free_port)
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    jax.distributed.initialize(
-        address(place.host),
-        place.count,
-        place.index,
-        local_device_ids=own_gpus(peers),
-        cluster_detection_method="deactivate",  # which may call a cloud's metadata service
-        coordinator_bind_address=address(place.listening_on or "::"),
-        initialization_timeout=round(config.start_timeout) + 10,
-        heartbeat_timeout_seconds=round(2 * config.peer_timeout) + 60,  # after ours
-    )
-    peers.first(lambda: keep_open_after_death(port))
+def check_count(peers: Peers, place: Place) -> None:
+    if place.count != peers.count:
+        raise ConfigError(other_count(place.index, place.count, peers.count))
 
 
-def keep_open_after_death(port: int) -> None:
-    """JAX aborts a process the moment that its coordinator hangs up, before it could say what happened.
-
-    So a child holds those connections too, until a few seconds after this process has gone.
-    """
-    descriptors = [each.fd for each in psutil.Process().net_connections() if each.raddr and each.laddr.port == port]
-    quiet: dict[str, Any] = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
-    child = subprocess.Popen(["sh", "-c", "read _; sleep 3"], stdin=subprocess.PIPE, pass_fds=descriptors, **quiet)
-    atexit.register(lambda: child)  # its pipe must stay open until then
-
-
-def own_gpus(peers: Peers) -> list[int] | None:
-    """Processes that see the same GPUs share them out."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",") if visible else sorted(file.name for file in Path("/dev").glob("nvidia[0-9]*"))
-    views = peers.all_gather([socket.gethostname(), gpus])
-    sharing = [index for index, view in enumerate(views) if view == views[peers.index]]
-    if len(sharing) == 1 or len(gpus) < len(sharing):
-        return None
-    return np.array_split(range(len(gpus)), len(sharing))[sharing.index(peers.index)].tolist()
+def code_versions() -> dict[str, str]:
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    versions = {f"the version of {name}": importlib.metadata.version(name) for name in LIBRARIES}
+    return versions | {"the code of jaxlm": digest.hexdigest()[:12]}
 
 
 def require_same(peers: Peers, values: Mapping[str, Any]) -> None:

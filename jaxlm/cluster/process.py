@@ -1,6 +1,7 @@
 """Settings of the whole process, made before JAX first touches a device."""
 
 import ctypes
+import logging
 import os
 import platform
 
@@ -21,6 +22,8 @@ M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 M_ARENA_MAX = -8
 LARGEST_KEPT = 2**31 - 1
+
+log = logging.getLogger("jaxlm")
 
 
 def memory_share() -> float:
@@ -81,3 +84,10 @@ def use_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def turn_off_compile_cache() -> None:
+    """Hosts hang if some load a program while others compile it, since they share out the autotuning."""
+    if jax.config.values["jax_compilation_cache_dir"] and jax.config.values["jax_enable_compilation_cache"]:
+        log.info("JAX's compile cache is off: it is not safe with several processes.")
+    jax.config.update("jax_enable_compilation_cache", False)

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.base.errors import ConfigError
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.config.component_support import require_per_token
 from jaxlm.config.layouts import tensor_sizes
 from jaxlm.config.schema import Config, MeshConfig, PrecisionConfig
@@ -98,6 +99,7 @@ class Engine:
 
     def by_rows(self, arrays: Any) -> Any:
         """Every host gives the same whole arrays."""
+        heartbeat()  # each pass of an evaluation begins here
         sharding = batch_sharding(self.mesh)
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.log import warn_once
 from jaxlm.config.model import has_attention
 from jaxlm.inference.engine import Engine, masked_attention, power_of_two
@@ -190,6 +191,7 @@ class Generator:
             waiting = waiting[size:]
             running = set(batch)
             for column in self.columns(batch, max(limits[number] for number in batch), sampling, seed):
+                heartbeat()
                 for number, token in zip(batch, column, strict=True):
                     if number in running:
                         if token < 0:

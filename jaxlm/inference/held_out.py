@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.data.sampling.held_out import HeldOutBatches
 from jaxlm.step.state import TrainState
 
@@ -32,9 +33,11 @@ def totals(eval_step: Callable[..., Any], state: TrainState, batches: HeldOutBat
     for batch in batches:  # all are dispatched before any is read
         rows = int(batch["weights"].reshape(len(batch["weights"]), -1).any(axis=1).sum())
         results.append((*eval_step(state, batch), rows, batches.count_bytes(batch)))
+        heartbeat()
     found = Totals()
     for means, weight, rows, size in results:
         found.counts.update(weight=float(weight), rows=rows, bytes=size)  # type: ignore[call-overload]
+        heartbeat()
         for name, mean in means.items():
             if mean.over_weights is not None:
                 found.add(name, "weight", float(mean.over_weights) * float(weight))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.inference.engine import Engine, masked_attention
 from jaxlm.inference.prefix_tree import Request, Row, packed_rows
 from jaxlm.model.params import Params
@@ -80,6 +81,7 @@ class Scorer:
         sums = np.zeros((len(requests), 2))
         for numbers, results in passes:
             np.add.at(sums, numbers[numbers >= 0], np.asarray(results)[numbers >= 0])
+            heartbeat()
         if not np.isfinite(sums).all():
             raise self.engine.overflow()
         return [(float(total), bool(hits == len(r[1]))) for (total, hits), r in zip(sums, requests, strict=True)]

@@ -13,10 +13,19 @@ import jax
 import numpy as np
 
 from jaxlm.base.errors import ConfigError, DataError, did_you_mean
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.log import warn_once
 from jaxlm.config.schema import EvalConfig
 
 Scores = dict[str, dict[str, float]]  # by task, then by metric
+
+
+class ProgressBars(io.StringIO):
+    """Nobody sees lm-eval's, but they tell the watchdog that it is at work."""
+
+    def write(self, text: str) -> int:
+        heartbeat()
+        return len(text)
 
 
 @contextlib.contextmanager
@@ -26,7 +35,7 @@ def as_lm_eval_runs() -> Iterator[None]:
     random.seed(0)
     np.random.seed(1234)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stderr(ProgressBars()), contextlib.redirect_stdout(ProgressBars()):
             yield
     finally:
         random.setstate(states[0])

@@ -11,6 +11,7 @@ import jax
 from jaxlm.base.errors import ConfigError, DataError, RunError, is_transient
 from jaxlm.checkpoint.run_folder import lock_run_folder
 from jaxlm.cluster.peers import Peers
+from jaxlm.cluster.watchdog import Watchdog
 from jaxlm.config.schema import Config
 from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.console import show_messages
@@ -83,16 +84,17 @@ def take_steps_with_rollbacks(
         roll_back(context.plan, context.run_state, fault, context.recorder)
 
 
-def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled) -> Outcome:
+def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled, watchdog: Watchdog) -> Outcome:
     plan = context.plan
-    plan.peers.heartbeat()
-    report_start(plan, context.run_state.start, context.recorder)
+    with watchdog.strict():
+        report_start(plan, context.run_state.start, context.recorder)
     if plan.mirror:
         plan.mirror.start()
     user_hooks = UserHooks(context)
     user_hooks.on_start()
     try:
-        step, state = take_steps_with_rollbacks(context, train_step, make_hooks(context, user_hooks))
+        with watchdog.strict():
+            step, state = take_steps_with_rollbacks(context, train_step, make_hooks(context, user_hooks))
     except Exception:
         if plan.peers.count == 1:  # with more, the others may never do their part of the save
             with contextlib.suppress(RunError):
@@ -100,7 +102,6 @@ def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled) -> O
         raise
     context.clock.switch("saving")
     plan.store.wait()
-    plan.peers.heartbeat(expect_more=False)
     user_hooks.on_end(step, state)
     return report_end(context, step)
 
@@ -115,14 +116,18 @@ def report_end(context: LoopContext, step: int) -> Outcome:
     return Outcome(recorder.latest, stop.kind == "interrupted", stop.failure)
 
 
-def compile_and_train(plan: RunPlan, run_state: RunState, requests: StopRequests, clock: Clock) -> Outcome:
+def compile_and_train(
+    plan: RunPlan, run_state: RunState, requests: StopRequests, clock: Clock, watchdog: Watchdog
+) -> Outcome:
     plan.peers.first(lambda: open_run_folder(plan, run_state))
     introduce(plan, run_state)
     with clock.counting("compile"), memory_advice(plan, "compiling"):
         plan, train_step = compile_step(plan, run_state)
     with contextlib.closing(make_recorder(plan, run_state, clock)) as recorder, memory_advice(plan, "training"):
-        context = LoopContext(plan, run_state, recorder, clock, Control(plan.peers, requests))
-        return train_to_the_end(context, train_step)
+        control = Control(plan.peers, requests)
+        outcome = train_to_the_end(LoopContext(plan, run_state, recorder, clock, control), train_step, watchdog)
+        control.meetings.close()
+        return outcome
 
 
 def finish_uploads(plan: RunPlan, outcome: Outcome) -> None:
@@ -138,7 +143,8 @@ def finish_uploads(plan: RunPlan, outcome: Outcome) -> None:
 def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -> Outcome:
     """Runs or resumes the run in `workdir`."""
     show_messages(peers.is_first)
-    with lock_run_folder(workdir, peers), contextlib.closing(Clock(requests.began)) as clock:
+    watchdog = Watchdog(peers, config.cluster.stall_timeout)
+    with watchdog.running(), lock_run_folder(workdir, peers), contextlib.closing(Clock(requests.began)) as clock:
         plan, run_state = prepare_run(config, workdir, peers)
         if run_state.start >= plan.last_step or run_state.history.ended:
             say_nothing_to_do(plan, run_state)
@@ -147,7 +153,7 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
                 plan.mirror.start()
         else:
             try:
-                outcome = compile_and_train(plan, run_state, requests, clock)
+                outcome = compile_and_train(plan, run_state, requests, clock, watchdog)
             except RunError:
                 sum_up(workdir, clock, with_report=peers.is_first)
                 raise

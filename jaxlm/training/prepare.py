@@ -16,9 +16,9 @@ from jaxlm.checkpoint.mirror import Mirror
 from jaxlm.checkpoint.recovery import Recovery
 from jaxlm.checkpoint.run_folder import config_json
 from jaxlm.checkpoint.store import CheckpointStore
-from jaxlm.cluster.hosts import check_tensor_is_local, require_same
+from jaxlm.cluster.hosts import check_tensor_is_local, code_versions, require_same
 from jaxlm.cluster.peers import Peers
-from jaxlm.cluster.process import all_devices, own_process, use_compile_cache
+from jaxlm.cluster.process import all_devices, own_process, turn_off_compile_cache, use_compile_cache
 from jaxlm.config.components import describe_components, describe_hooks
 from jaxlm.config.devices import accumulation_steps, on_devices
 from jaxlm.config.parse import flattened
@@ -51,8 +51,10 @@ log = logging.getLogger("jaxlm")
 def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, RunState]:
     """Checks the input and finds where the run stands. It compiles nothing. The folder's lock must be held."""
     own_process()
-    if peers.count == 1:  # hosts hang if some load a program and others compile it
+    if peers.count == 1:
         use_compile_cache()
+    else:
+        turn_off_compile_cache()
     devices = all_devices()
     check_hosts(config, devices, peers)
     hardware = smallest_hardware(devices, peers)
@@ -152,8 +154,9 @@ def compile_step(plan: RunPlan, run_state: RunState) -> tuple[RunPlan, jax.stage
 def check_hosts(config: Config, devices: Sequence[jax.Device], peers: Peers) -> None:
     if jax.process_count() != peers.count:
         raise ConfigError("JAX was started on many hosts by hand. Launch jaxlm train on each, which does that.")
-    versions = {"the number of devices": jax.local_device_count(), "the version of JAX": jax.__version__}
-    require_same(peers, flattened(config_json(config)) | versions)
+    if peers.count > 1:
+        require_same(peers, code_versions())  # first, since other code may have other keys
+        require_same(peers, flattened(config_json(config)) | {"the number of devices": jax.local_device_count()})
     check_tensor_is_local(config.mesh.tensor, devices)
 
 

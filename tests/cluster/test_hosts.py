@@ -3,16 +3,14 @@
 import random
 import re
 import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from benchmarks import trials
 from benchmarks.processes import Trainers, free_port
-from jaxlm.base.errors import ConfigError, RunError
-from jaxlm.cluster.place import Place, connect, find_place
+from jaxlm.base.errors import ConfigError
+from jaxlm.cluster.place import Place, find_place
 from tests.helpers import assert_close, flags, long_but_for, rows, stored_arrays, write_jsonl
 
 ENDLESS = flags(model=dict(layers=1), train=dict(steps=10**6), checkpoint=dict(every=5), eval=dict(every=0))
@@ -73,11 +71,12 @@ def test_a_signal_to_one_process_stops_all_at_one_step(tmp_path):
     [
         (1, signal.SIGKILL, False, "has died"),
         (0, signal.SIGKILL, True, "has died"),
-        (1, signal.SIGSTOP, True, "silent for 8 s"),
+        pytest.param(0, signal.SIGSTOP, False, "frozen", marks=pytest.mark.long),
+        (1, signal.SIGSTOP, True, "frozen or cut off (cluster.peer_timeout is 6 s)"),
     ],
 )
 def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid_save, cause, tmp_path):
-    command = [*ENDLESS, "--config.cluster.peer_timeout=8"]
+    command = [*ENDLESS, "--config.cluster.peer_timeout=6"]
     is_training(run := Trainers(tmp_path / "run", command, 2))
     run.until(lambda: any(tmp_path.glob("run/checkpoints/*.partial")) == mid_save)
     run.signal(victim, number)
@@ -157,12 +156,3 @@ def test_a_launchers_variables_give_the_place(variables, coordinator, place, mon
 def test_incomplete_flags_are_refused(given):
     with pytest.raises(ConfigError, match="--coordinator"):
         find_place(*given)
-
-
-def test_a_coordinator_that_hangs_up_is_said_to():
-    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
-        call = pool.submit(connect, Place(*server.getsockname(), 2, 1), 0)
-        with server.accept()[0] as caller, caller.makefile() as lines:
-            lines.readline()
-        with pytest.raises(RunError, match=r"\(it hung up\)"):
-            call.result()

@@ -51,7 +51,7 @@ class ClusterConfig:
     start_timeout: float = setting(300.0, "Seconds within which all the processes must have joined.", above=0)
     peer_timeout: float = setting(120.0, "A process that is silent for this many seconds ends the run.", above=0)
     stall_timeout: float = setting(
-        1800.0, "So does a step, with its evaluation and save, that takes this many seconds.", above=0
+        1800.0, "So does a run that makes no progress for this many seconds, even on one process.", above=0
     )
     min_bandwidth: float | None = setting(
         None, "Warn if an all-reduce moves fewer GB/s than this. None: 40 on GPUs, and 0.1 on CPUs.", low=0

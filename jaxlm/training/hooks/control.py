@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from jaxlm.cluster.meetings import Meetings
 from jaxlm.cluster.peers import Peers
 from jaxlm.monitor.signals import StopRequests
 
@@ -23,18 +24,37 @@ def most_urgent(stops: list[Stop]) -> Stop | None:
 
 
 class Control:
+    """The processes agree at a meeting, and wait for one another only then. Most steps have none."""
+
     def __init__(self, peers: Peers, signals: StopRequests) -> None:
         self.peers = peers
         self.signals = signals
+        self.meetings = Meetings(peers)
+        self.meets_now = False
         self.requested: list[Stop] = []  # by this process
         self.stop: Stop | None = None  # agreed by all
         self.saved_step: int | None = None  # of the latest save
 
     def request_stop(self, stop: Stop) -> None:
+        """It takes effect within two steps, or at this one after `meet_at_this_step`."""
         self.requested.append(stop)
 
+    def meet_at_this_step(self) -> None:
+        """Every process must call it, for a reason that all of them know."""
+        self.meets_now = True
+
+    def settle(self, wants_save: bool) -> bool:
+        """Every process calls it once in a step. It returns what `agree` does if there is a meeting, or else False."""
+        is_due = self.meetings.is_due() or self.meets_now
+        self.meets_now = False
+        if is_due:
+            return self.agree(wants_save)
+        if wants_save or self.requested:
+            self.meetings.call()
+        return False
+
     def agree(self, wants_save: bool = False) -> bool:
-        """Settles `stop`, and returns whether any process wants a save. All of them call it, once in a step.
+        """Settles `stop`, and returns whether any process wants a save. It waits for all of them.
 
         Clocks and signals differ between hosts, so any one's word is enough.
         """
@@ -44,6 +64,7 @@ class Control:
 
     def reset(self) -> None:
         """Forgets what was asked for in steps that a rollback undoes."""
+        self.meets_now = False
         self.requested = []
         self.stop = None
         self.saved_step = None

@@ -28,6 +28,7 @@ class Evaluating(Hook):
         if self.plan.evaluation and (self.is_due(step, self.config.eval.every) or step in self.stage_edges):
             self.wait_for_metrics()
             self.evaluate(step, state)
+            self.control.meet_at_this_step()  # a signal may have waited long already
 
     def evaluate(self, step: int, state: TrainState) -> None:
         assert self.plan.evaluation

@@ -1,5 +1,6 @@
 """The hooks that tell how a run goes: its heartbeat, metrics, statistics and stages."""
 
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.config.resolve import phases, stats_every
 from jaxlm.config.schema import Config
 from jaxlm.config.schema.monitoring import has_stats
@@ -15,10 +16,11 @@ def stage_starts(config: Config) -> dict[int, str]:
 
 
 class Heartbeat(Hook):
-    """Tells the other processes that this one has not stalled."""
+    """Tells the watchdog that the run has not stalled, and how far this process has come."""
 
     def before_step(self, step: int, state: TrainState) -> None:
-        self.plan.peers.heartbeat()
+        self.plan.peers.step = step
+        heartbeat()
 
 
 class Logging(Hook):

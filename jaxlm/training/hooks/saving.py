@@ -23,7 +23,7 @@ class Saving(Hook):
     def after_step(self, step: int, state: TrainState, metrics: Metrics) -> None:
         minutes = self.config.checkpoint.every_minutes
         is_old = bool(minutes and time.monotonic() - self.saved_at > 60 * minutes)
-        is_wanted = self.control.agree(wants_save=is_old)
+        is_wanted = self.control.settle(wants_save=is_old)
         stop = self.control.stop
         if is_wanted or stop or self.is_best(step) or is_save_due(self.config, step):
             self.saved_at = time.monotonic()

@@ -38,6 +38,7 @@ class UserHooks(Hook):
         hooks = list(self.hooks_with("after_step"))
         if not (hooks and self.recorder.is_logged(step)):
             return
+        self.control.meet_at_this_step()  # a hook may stop the run, or fail, in one process alone
         # Read now, and not a step late: the next step will take over the memory of this state.
         row = self.recorder.read()
         if row is None:
