@@ -26,6 +26,10 @@ class ConfigError(ValueError):
     """A setting is wrong. The message names the key and a way out."""
 
 
+class DoesNotFit(ConfigError):
+    """The run needs more memory than its devices have."""
+
+
 class DataError(ValueError):
     """An input is missing or wrong. The message names the file and a way out."""
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import jax
 
-from jaxlm.base.errors import ConfigError
+from jaxlm.base.errors import DoesNotFit
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.devices import accumulation_steps, micro_batch
 from jaxlm.config.layouts import device_count, replicas
@@ -127,9 +127,9 @@ def on_less_data(config: Config) -> Iterator[Config]:
         yield shorter
 
 
-def too_big(config: Config, hardware: Hardware, parts: dict[str, int], label: str) -> ConfigError:
+def too_big(config: Config, hardware: Hardware, parts: dict[str, int], label: str) -> DoesNotFit:
     listed = ", ".join(f"{name.replace('_', ' ')} {size / GIB:.1f}" for name, size in parts.items() if size)
-    return ConfigError(
+    return DoesNotFit(
         f"This run does not fit in memory: with train.micro_batch {micro_batch(config)} it needs {label} "
         f"{sum(parts.values()) / GIB:.1f} GiB on each device ({listed}), and each {hardware.name} device has "
         f"{hardware.usable_bytes / GIB:.1f} GiB. {advice(config, hardware, sum(parts.values()))}"
