@@ -8,7 +8,6 @@
 # --nodes=2-4, and the trainer --min_processes=2.
 # JAXLM_PYTHON names the Python to use, and JAXLM_MAX_FAILURES how many failures without progress are tried again.
 #SBATCH --job-name=jaxlm
-#SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --signal=USR1@300
@@ -25,6 +24,7 @@ failures="$SLURM_SUBMIT_DIR/.jaxlm-failures-$SLURM_JOB_ID"
 
 # srun returns the highest status, so that an abort (134) would hide a refusal (2). So each task reports its own.
 # Slurm signals every process of a task, and the shell must outlive the trainer.
+# shellcheck disable=SC2016
 task='trap : HUP INT TERM USR1 USR2 XCPU; "$@"; status=$?
 echo "jaxlm: task $SLURM_PROCID on $SLURMD_NODENAME ended with status $status" >&2; exit $status'
 
@@ -89,10 +89,12 @@ ended_by_slurm=
 trap 'ended_by_slurm=1' TERM
 
 # With --kill-on-bad-exit, the first task to exit would have the others killed while they save. So would --wait.
+# Given to sbatch, --ntasks-per-node would get the job the fewest nodes of its range.
+tasks=${SLURM_NTASKS_PER_NODE:-1}
 statuses=" "
 exec 3>&1
-exec 4< <(exec srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=0 --wait=0 \
-    bash -c "$task" task "$python" -m jaxlm.main "$@" 2>&1 >&3)
+exec 4< <(exec srun --ntasks-per-node="$tasks" --cpus-per-task=$((SLURM_CPUS_ON_NODE / tasks)) \
+    --kill-on-bad-exit=0 --wait=0 bash -c "$task" task "$python" -m jaxlm.main "$@" 2>&1 >&3)
 srun=$!
 status=1
 follow_tasks <&4 && wait "$srun" && status=0

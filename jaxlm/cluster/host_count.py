@@ -3,10 +3,8 @@
 import contextlib
 import os
 import re
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from jaxlm.base.errors import ConfigError, DoesNotFit, RunError
 from jaxlm.config.devices import on_devices
@@ -18,12 +16,10 @@ def visible_devices(index: int) -> list[str]:
     """Names for the devices that process `index` will have. Two processes that see one GPU name it alike."""
     import jax
 
-    from jaxlm.cluster.cuda import has_gpu
+    from jaxlm.cluster.own_gpus import visible_gpus
 
-    if has_gpu() and not (jax.config.values["jax_platforms"] or "").startswith("cpu"):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",") if visible else [file.name for file in Path("/dev").glob("nvidia[0-9]*")]
-        return [f"{socket.gethostname()} {gpu}" for gpu in gpus]
+    if gpus := visible_gpus():
+        return gpus
     count = jax.config.values["jax_num_cpu_devices"]
     if count < 1:
         forced = re.findall(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
