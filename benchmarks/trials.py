@@ -2,7 +2,7 @@
 
     python -m benchmarks.trials [--seed=N] [--count=50] [kills] [damage] [saving] [guards]
 
-It exits with 1 if a trial fails. The storage faults are tests: test_resume.py and test_mirror.py.
+It exits with 1 if a trial fails. The mirror has its own, in mirror.py.
 """
 
 import argparse
@@ -78,18 +78,23 @@ def kills(folder: Path, rng: random.Random, count: int, processes: int) -> dict[
     return {"processes": processes, "kills": dict(landed), "faults": faults}
 
 
-def spoil(checkpoint: Path, rng: random.Random) -> None:
-    file = rng.choice(sorted(path for path in checkpoint.rglob("*") if path.is_file()))
-    content, kind = bytearray(file.read_bytes()), rng.choice(("flip", "flip", "cut", "remove"))
-    if kind == "remove" or not content:
-        return file.unlink()
-    place = rng.randrange(len(content))
-    content[place] ^= 1 << rng.randrange(8)
-    file.write_bytes(content[:place] if kind == "cut" else content)
+def spoil(checkpoint: Path, rng: random.Random) -> str:
+    """Flips a bit of one file, cuts it or removes it, and says which."""
+    files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    file = checkpoint / "checkpoint.json" if rng.random() < 0.2 else rng.choice(files)  # it alone vouches for itself
+    content = bytearray(file.read_bytes())
+    kind = rng.choice(("flip", "flip", "cut", "remove")) if content else "remove"
+    if kind == "remove":
+        file.unlink()
+    else:
+        place = rng.randrange(len(content))
+        content[place] ^= 1 << rng.randrange(8)
+        file.write_bytes(content[:place] if kind == "cut" else content)
+    return f"{kind} {file.relative_to(checkpoint)}"
 
 
 def damage(folder: Path, rng: random.Random, count: int) -> dict[str, Any]:
-    """Whatever step a resume takes, its arrays must be those that were saved at that step."""
+    """Each damaged checkpoint must be found, and the resume must restore the one before it, bit for bit."""
     import jax
 
     import jaxlm
@@ -102,23 +107,32 @@ def damage(folder: Path, rng: random.Random, count: int) -> dict[str, Any]:
     config = read_record(folder / "saved")[0]
     abstract = StepPlan(config, jax.devices()[:1]).abstract_state()
 
-    def restored(workdir: Path, step: int | None) -> tuple[Any, list[bytes]]:
+    def resumed(workdir: Path) -> tuple[list[int], int, list[bytes]]:
+        """The steps that were found damaged, the step that was taken, and its arrays."""
         store = CheckpointStore(workdir, config.checkpoint)
-        manifest = Recovery(store, None).starting_point(step)
-        return manifest, [
-            x.tobytes() for x in jax.device_get(jax.tree.leaves(store.restore(manifest["step"], abstract)))
-        ]
+        recovery = Recovery(store, None)
+        step = recovery.starting_point(None)["step"]
+        return list(recovery.damaged), step, arrays_of(store, step)
 
-    right, outcomes = {step: restored(folder / "saved", step) for step in (3, 6)}, collections.Counter[str]()
-    for i in range(count):
-        copy = shutil.copytree(folder / "saved", folder / f"copy{i}")
-        spoil(copy / "checkpoints/6", rng)
+    def arrays_of(store: CheckpointStore, step: int) -> list[bytes]:
+        return [x.tobytes() for x in jax.device_get(jax.tree.leaves(store.restore(step, abstract)))]
+
+    right = arrays_of(CheckpointStore(folder / "saved", config.checkpoint), 3)
+    faults = [] if resumed(folder / "saved")[:2] == ([], 6) else ["a whole checkpoint was passed over"]
+    found = restored = 0
+    for _ in range(count):
+        copy = shutil.copytree(folder / "saved", folder / "copy")
+        what = spoil(copy / "checkpoints/6", rng)
         try:
-            got = restored(copy, None)
-            outcomes["wrong" if got != right[got[0]["step"]] else "caught" if got[0]["step"] == 3 else "unchanged"] += 1
-        except jaxlm.DataError:  # the flip made it look like a newer format
-            outcomes["refused"] += 1
-    return {**outcomes, "faults": ["wrong values"] * outcomes["wrong"]}
+            damaged, step, arrays = resumed(copy)
+            found += damaged == [6]
+            restored += step == 6
+            if (damaged, step, arrays) != ([6], 3, right):
+                faults.append(f"{what}: found {damaged} damaged, and restored step {step}")
+        except jaxlm.DataError as error:
+            faults.append(f"{what}: {error}")
+        shutil.rmtree(copy)
+    return {"damaged": count, "found": found, "restored": restored, "faults": faults}
 
 
 def saving(folder: Path) -> dict[str, Any]:

@@ -81,7 +81,8 @@ def unless_transient(*kinds: type[Exception]) -> Iterator[None]:
 def errno_of(error: BaseException) -> int | None:
     if isinstance(error, OSError) and error.errno:
         return error.errno
-    quoted = re.search(r"[(\[]os error (\d+)", str(error), re.IGNORECASE)  # by safetensors and TensorStore
+    # As safetensors and TensorStore quote it.
+    quoted = re.search(r"[(\[]os(?: error |_error_code=\W*)(\d+)", str(error), re.IGNORECASE)
     return int(quoted[1]) if quoted else None
 
 

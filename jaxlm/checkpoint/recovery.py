@@ -8,11 +8,28 @@ from collections.abc import Iterable, Iterator
 from jaxlm.base.errors import ConfigError, DataError, RunError, either
 from jaxlm.base.paths import sync
 from jaxlm.checkpoint.history import History
-from jaxlm.checkpoint.integrity import Damaged, Manifest, has_optimizer, read_manifest, verify_checkpoint
+from jaxlm.checkpoint.integrity import (
+    Damaged,
+    Manifest,
+    check_digests,
+    has_optimizer,
+    read_manifest,
+    sync_folders,
+    verify_checkpoint,
+    write_manifest,
+)
 from jaxlm.checkpoint.mirror import Mirror
 from jaxlm.checkpoint.store import CheckpointStore
 
+# Seconds for each answer of the mirror. A rollback waits less, since a signal is not heard meanwhile.
+PATIENCE_AT_START = 60.0
+PATIENCE_IN_ROLLBACK = 10.0
+
 log = logging.getLogger("jaxlm")
+
+
+def warn_of_damage(step: int, error: Damaged) -> None:
+    log.warning(f"The mirror's checkpoint of step {step:,} is damaged: {error.fault}.")
 
 
 class Recovery:
@@ -31,8 +48,9 @@ class Recovery:
                 yield read_manifest(self.store.path(step))
 
     def mirror_manifests(self, is_running: bool) -> dict[int, Manifest | None]:
+        patience = PATIENCE_IN_ROLLBACK if is_running else PATIENCE_AT_START
         try:
-            return self.mirror.manifests() if self.mirror else {}
+            return self.mirror.manifests(patience) if self.mirror else {}
         except RunError as error:
             if not (is_running or self.store.steps()):
                 raise RunError(
@@ -66,27 +84,42 @@ class Recovery:
                 return verify_checkpoint(self.store.path(step), self.peers)
             except Damaged as error:
                 self.damaged[step] = error.fault
-        if step in self.mirrored and self.peers.first(lambda: self.fetch(step)):
-            return read_manifest(self.store.path(step))
-        return None
+        return self.fetch(step) if step in self.mirrored else None
 
-    def fetch(self, step: int) -> bool:
+    def fetch(self, step: int) -> Manifest | None:
+        """None if the mirror's copy is damaged."""
         assert self.mirror
-        partial = self.store.folder / f"{step}.partial"
-        is_newest = step > max(self.store.steps(), default=-1)
+        partial = self.store.partial_path(step)
+        manifest = self.peers.first(lambda: self.begin_fetch(step))
+        if manifest is None:
+            return None
         try:
-            shutil.rmtree(partial, ignore_errors=True)
-            self.mirror.download(step, partial)
-            verify_checkpoint(partial)
+            check_digests(partial, self.mirror.download(step, manifest["files"], partial), manifest["files"])
         except Damaged as error:
-            log.warning(f"The mirror's checkpoint of step {step:,} is damaged: {error.fault}.")
-            shutil.rmtree(partial, ignore_errors=True)
-            return False
-        self.mirror.download_run_files(replace=is_newest)
+            warn_of_damage(step, error)
+            self.peers.first(lambda: shutil.rmtree(partial, ignore_errors=True))
+            return None
+        self.peers.first(lambda: self.end_fetch(step, manifest))
+        return manifest
+
+    def begin_fetch(self, step: int) -> Manifest | None:
+        assert self.mirror
+        shutil.rmtree(self.store.partial_path(step), ignore_errors=True)
+        try:
+            return self.mirror.manifest(step)
+        except Damaged as error:
+            warn_of_damage(step, error)
+            return None
+
+    def end_fetch(self, step: int, manifest: Manifest) -> None:
+        assert self.mirror
+        partial = self.store.partial_path(step)
+        sync_folders(partial)
+        write_manifest(partial, manifest)
+        self.mirror.download_run_files(replace=step > max(self.store.steps(), default=-1))
         if step in self.store.steps():
             self.store.set_aside(step, "damaged")
         sync(partial.rename(self.store.path(step)).parent)
-        return True
 
     def newest_whole(self, steps: Iterable[int]) -> Manifest | None:
         manifests = (self.verified_manifest(step) for step in steps)

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxlm.base.errors import ConfigError, DataError, some
 from jaxlm.base.log import warn_once
-from jaxlm.checkpoint.integrity import Damaged, Manifest, read_manifest, steps_in, verify_checkpoint
+from jaxlm.checkpoint.integrity import Manifest
+from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.run_folder import TOKENIZER_FOLDER, read_record
 from jaxlm.config.components import MODEL_COMPONENTS, Components, component_differences, describe_components
 from jaxlm.config.load import parse_config
@@ -20,8 +21,6 @@ from jaxlm.config.schema import Config, DataConfig, ModelConfig
 from jaxlm.config.schema.keys import names_where
 from jaxlm.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from jaxlm.data.tokenize.tokenizer_files import settings_for
-
-_checked: dict[Path, list[tuple[str, int]]] = {}
 
 
 class Weights(Protocol):
@@ -104,25 +103,6 @@ def stated_ends(generation: Mapping[str, Any]) -> list[int]:
     return [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
 
 
-def check_weights(checkpoint: Path) -> None:
-    stamps = [(file.name, file.stat().st_ctime_ns) for file in checkpoint.rglob("*")]
-    if _checked.get(checkpoint) != stamps:  # reading them all takes a while, so it is done once
-        verify_checkpoint(checkpoint, weights_only=True)
-        _checked[checkpoint] = stamps
-
-
-def newest_good(workdir: Path) -> Path:
-    steps = steps_in(workdir / "checkpoints")
-    for checkpoint in (workdir / "checkpoints" / str(step) for step in reversed(steps)):
-        try:
-            check_weights(checkpoint.resolve())
-            return checkpoint
-        except Damaged as error:
-            warn_once(str(error))
-    wanted = "good checkpoint" if steps else "checkpoint"
-    raise DataError(f"The run {workdir} has no {wanted}. Train it until it has saved one.")
-
-
 def tokenizer_copy(checkpoint: Path, manifest: Manifest) -> Path | None:
     """That of its own run. A checkpoint that was copied elsewhere may lie beside any other."""
     steps = checkpoint.resolve().parent
@@ -134,14 +114,15 @@ def tokenizer_copy(checkpoint: Path, manifest: Manifest) -> Path | None:
     return steps.parent / TOKENIZER_FOLDER
 
 
-def from_checkpoint(folder: Path) -> SavedModel:
+def from_checkpoint(checkpoint: OpenCheckpoint) -> SavedModel:
     def weights() -> Weights:
         from jaxlm.checkpoint.store import StoredWeights  # Orbax takes seconds to import
 
-        check_weights(folder.resolve())
-        return StoredWeights(folder)
+        checkpoint.verify_once()
+        return StoredWeights(checkpoint)
 
-    manifest = read_manifest(folder)
+    folder = checkpoint.path
+    manifest = checkpoint.manifest
     config = parse_config(manifest["config"])
     copy = tokenizer_copy(folder, manifest)
     own = config.data

@@ -5,12 +5,15 @@ checksums and what a resume must know. It is written as `STEP.partial/` and rena
 shards; process 0 alone renames and deletes.
 """
 
+import concurrent.futures
+import contextlib
 import itertools
 import logging
+import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +27,20 @@ from jaxlm.base.paths import sync
 from jaxlm.checkpoint.integrity import (
     OPTIMIZER,
     WEIGHTS,
-    Damaged,
     Manifest,
-    digests,
+    file_sizes,
+    hash_file,
     read_manifest,
     steps_in,
+    sync_folders,
     without_optimizer,
     write_manifest,
 )
 from jaxlm.checkpoint.names import PARAMS, by_stored_name, stored_names, unmatched
+from jaxlm.checkpoint.orbax_errors import hide_repeated_failures, reason_for
+from jaxlm.checkpoint.reading import OpenCheckpoint, Pruned
 from jaxlm.checkpoint.retention import kept_steps, may_prune, weights_only_steps
+from jaxlm.checkpoint.sharing import balanced_shares, work_together
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.schema import CheckpointConfig
 from jaxlm.model.params import Params
@@ -42,6 +49,13 @@ from jaxlm.optim.state import describe_array, is_random_key
 log = logging.getLogger("jaxlm")
 
 Arrays = dict[str, Any]  # by their stored names
+
+# In place of Orbax's 20 minutes for a whole save. The watchdog ends a run whose save makes no progress.
+NO_TIME_LIMIT = 365 * 24 * 3600
+# Seconds between two looks at a save that the run waits for. They grow, since each lists the shared folder.
+FIRST_LOOK = 0.5
+RAREST_LOOK = 30.0
+BYTES_FOR_A_HEARTBEAT = 32 * 10**9  # of a restore, in which Orbax reports no progress
 
 
 def in_parts(arrays: Arrays) -> dict[str, Arrays]:
@@ -68,17 +82,43 @@ def own_copy(x: jax.Array) -> jax.Array:
 
 
 def unreadable(checkpoint: Path, error: Exception) -> DataError:
-    return DataError(f"The checkpoint {checkpoint} cannot be read: {str(error)[:300]}")
+    return DataError(f"The checkpoint {checkpoint} cannot be read: {reason_for(error)}")
 
 
-def checkpointer(reading_gb: int | None = None) -> ocp.AsyncCheckpointer:
+def checkpointer(peers: Peers, reading_gb: int | None = None) -> ocp.AsyncCheckpointer:
+    hide_repeated_failures()
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for part in (WEIGHTS, OPTIMIZER):
         # Weights hardly compress, so compressing them would only take the host's time.
         handler = ocp.PyTreeCheckpointHandler(use_compression=False, restore_concurrent_gb=reading_gb)
         for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
             handlers.add(part, args, handler)
-    return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers))
+    options = ocp.AsyncOptions(timeout_secs=NO_TIME_LIMIT, barrier_sync_fn=lambda **_: peers.barrier("orbax"))
+    return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers), async_options=options)
+
+
+def in_groups(arrays: Arrays, most_bytes: int) -> list[Arrays]:
+    groups: list[Arrays] = [{}]
+    size = 0
+    for name, x in arrays.items():
+        if size >= most_bytes:
+            groups.append({})
+            size = 0
+        groups[-1][name] = x
+        size += x.size * x.dtype.itemsize
+    return groups
+
+
+def bytes_in(folder: Path) -> int:
+    """Its files may come and go meanwhile."""
+    return sum(sum(file_sizes(Path(parent), files).values()) for parent, _, files in os.walk(folder))
+
+
+def delete(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except OSError as error:  # NFS keeps a file that a reader on this host has open
+        log.warning(f"{folder} cannot be deleted yet ({error.strerror}). It is tried again later.")
 
 
 def gigabytes_in_flight(arrays: Arrays) -> int:
@@ -88,11 +128,8 @@ def gigabytes_in_flight(arrays: Arrays) -> int:
 
 def stored_shapes(checkpoint: Path, part: str) -> dict[str, jax.ShapeDtypeStruct]:
     """From Orbax's metadata. No array is read."""
-    try:
-        arrays = ocp.PyTreeCheckpointHandler().metadata(epath.Path(checkpoint / "state" / part)).tree
-        return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-    except Exception as error:  # Orbax passes on whatever its storage layer raises
-        raise unreadable(checkpoint, error) from error
+    arrays = ocp.PyTreeCheckpointHandler().metadata(epath.Path(checkpoint / "state" / part)).tree
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
 
 
 def as_stored(x: Any) -> jax.ShapeDtypeStruct:
@@ -125,22 +162,33 @@ def as_state(arrays: Arrays, abstract_state: Any) -> Any:
 class StoredWeights:
     """A checkpoint's parameters alone, on the host."""
 
-    def __init__(self, checkpoint: Path) -> None:
-        self.checkpoint = checkpoint.resolve()
+    def __init__(self, checkpoint: OpenCheckpoint) -> None:
+        self.checkpoint = checkpoint
+        hide_repeated_failures()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Path]:
+        with self.checkpoint.as_folder() as folder:
+            try:
+                yield folder
+            except Exception as error:  # Orbax passes on whatever its storage layer raises
+                if self.checkpoint.is_replaced():  # NFS keeps no file open for another host
+                    raise Pruned(self.checkpoint.path) from error
+                raise unreadable(self.checkpoint.path, error) from error
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name.removeprefix(PARAMS): x.shape for name, x in stored_shapes(self.checkpoint, WEIGHTS).items()}
+        with self.reading() as folder:
+            return {name.removeprefix(PARAMS): x.shape for name, x in stored_shapes(folder, WEIGHTS).items()}
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
         handler = ocp.PyTreeCheckpointHandler()
-        for name in names:
-            wanted = {PARAMS + name: ocp.RestoreArgs(restore_type=np.ndarray)}
-            try:
+        with self.reading() as folder:
+            for name in names:
+                wanted = {PARAMS + name: ocp.RestoreArgs(restore_type=np.ndarray)}
                 request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
-                (value,) = handler.restore(epath.Path(self.checkpoint / "state" / WEIGHTS), args=request).values()
-            except Exception as error:  # Orbax passes on whatever its storage layer raises
-                raise unreadable(self.checkpoint, error) from error
-            yield name, value
+                (value,) = handler.restore(epath.Path(folder / "state" / WEIGHTS), args=request).values()
+                self.checkpoint.peers.heartbeat()
+                yield name, value
 
 
 class CheckpointStore:
@@ -148,9 +196,10 @@ class CheckpointStore:
         self.folder = workdir.resolve() / "checkpoints"
         self.config = config
         self.peers = peers or Peers()
-        self.orbax = checkpointer()
-        self.background = ThreadPoolExecutor(1)
-        self.saving: tuple[int, Future[None]] | None = None
+        self.orbax = checkpointer(self.peers)
+        self.background = concurrent.futures.ThreadPoolExecutor(1)
+        self.saving: tuple[int, concurrent.futures.Future[None]] | None = None
+        self.chunks_hashed = 0
         self.changing = threading.RLock()  # held to rename or delete
         self.in_use: int | None = None  # retention leaves this step alone
         self.on_change: Callable[[], None] = lambda: None
@@ -161,8 +210,14 @@ class CheckpointStore:
     def path(self, step: int) -> Path:
         return self.folder / str(step)
 
+    def partial_path(self, step: int) -> Path:
+        return self.folder / f"{step}.partial"
+
     def stored_shapes(self, step: int) -> dict[str, jax.ShapeDtypeStruct]:
-        return stored_shapes(self.path(step), WEIGHTS) | stored_shapes(self.path(step), OPTIMIZER)
+        try:
+            return stored_shapes(self.path(step), WEIGHTS) | stored_shapes(self.path(step), OPTIMIZER)
+        except Exception as error:  # Orbax passes on whatever its storage layer raises
+            raise unreadable(self.path(step), error) from error
 
     def differences(self, step: int, abstract_state: Any) -> list[str]:
         """In words, each array that only the checkpoint or only the state has, or that has another shape or type.
@@ -191,7 +246,10 @@ class CheckpointStore:
             raise DataError(f"The checkpoint {self.path(step)} does not fit this run: {some(differences, most=3)}.")
         wanted = by_stored_name(abstract_state)
         stored = self.stored_shapes(step)
-        arrays = self.read(step, {name: x for name, x in wanted.items() if name in stored})
+        arrays: Arrays = {}
+        for group in in_groups({name: x for name, x in wanted.items() if name in stored}, BYTES_FOR_A_HEARTBEAT):
+            arrays |= self.read(step, group)
+            self.peers.heartbeat()
         if len(arrays) < len(wanted):
             assert state_around, f"the checkpoint lacks {some(wanted.keys() - arrays.keys())}"
             arrays |= fill_in(arrays, wanted, state_around)
@@ -203,19 +261,20 @@ class CheckpointStore:
                 arrays, restore_args=ocp.checkpoint_utils.construct_restore_args(arrays), partial_restore=True
             )
             for part, arrays in in_parts(wanted).items()
+            if arrays
         }
         try:
             self.orbax.wait_until_finished()
-            reader = checkpointer(gigabytes_in_flight(wanted))
+            reader = checkpointer(self.peers, gigabytes_in_flight(wanted))
             parts = reader.restore(self.path(step) / "state", ocp.args.Composite(**requests))
         except Exception as error:
             raise unreadable(self.path(step), error) from error
-        return parts[WEIGHTS] | parts[OPTIMIZER]
+        return {name: x for part in requests for name, x in parts[part].items()}
 
     def discard_partial(self) -> None:
         for path in self.folder.glob("*.partial"):
             log.warning(f"Discarding {path}: the run ended while it was being written or deleted.")
-            shutil.rmtree(path)
+            delete(path)
 
     def set_aside(self, step: int, why: str) -> Path:
         """Out of the run's way, and not deleted."""
@@ -226,7 +285,7 @@ class CheckpointStore:
     def save(self, step: int, state: Any, manifest: Manifest) -> None:
         """Returns once the arrays are on the host, when the step may reuse their memory."""
         self.wait()
-        partial = self.folder / f"{step}.partial"
+        partial = self.partial_path(step)
         try:
             self.peers.first(lambda: partial.mkdir(parents=True))
             kept = in_parts(jax.tree.map(safe_from_donation, storable(state)))
@@ -237,14 +296,19 @@ class CheckpointStore:
         self.saving = step, self.background.submit(self.finish, step, partial, manifest)
 
     def finish(self, step: int, partial: Path, manifest: Manifest) -> None:
+        def note_progress() -> None:
+            self.chunks_hashed += 1
+
+        def make_durable(name: str) -> str:
+            sync(partial / name)
+            return hash_file(partial / name, note_progress)
+
         self.orbax.wait_until_finished()
         self.peers.barrier(channel="save")
-        paths = list(partial.rglob("*")) if self.peers.is_first else []
-        names = self.peers.all_gather([str(path.relative_to(partial)) for path in paths if path.is_file()], "save")[0]
-        files = digests(partial, names, self.peers, "save", durable=True)
+        sizes = file_sizes(partial, sync_folders(partial)) if self.peers.is_first else {}
+        shares = self.peers.all_gather(balanced_shares(sizes, self.peers.count) if sizes else None, "save")[0]
+        files = work_together(shares[self.peers.index], make_durable, self.peers, "save")
         if self.peers.is_first:
-            for folder in filter(Path.is_dir, paths):
-                sync(folder)
             write_manifest(partial, {"step": step, **manifest, "files": files})
             partial.rename(self.path(step))
             sync(self.folder)
@@ -256,7 +320,7 @@ class CheckpointStore:
         with self.changing:
             kept = kept_steps(self.config, self.steps(), newest)
             for step in set(self.steps()) - {*kept, self.in_use}:
-                shutil.rmtree(self.path(step).rename(self.folder / f"{step}.partial"))  # never listed half gone
+                delete(self.path(step).rename(self.partial_path(step)))  # never listed half gone
             for step in set(weights_only_steps(self.config, kept)) - {self.in_use}:
                 self.drop_optimizer(self.path(step))
 
@@ -265,10 +329,10 @@ class CheckpointStore:
         if (checkpoint / "state" / OPTIMIZER).exists():
             try:
                 manifest = read_manifest(checkpoint)
-            except Damaged as error:
+            except DataError as error:
                 return log.warning(error)
             write_manifest(checkpoint, without_optimizer(manifest))
-            shutil.rmtree(checkpoint / "state" / OPTIMIZER)
+            delete(checkpoint / "state" / OPTIMIZER)
 
     def wait(self) -> None:
         """Waits for the save in progress, and raises if it failed."""
@@ -276,20 +340,37 @@ class CheckpointStore:
             return
         step, future = self.saving
         self.saving = None
+        self.watch(step, future)
         error = future.exception()
         if error:
             raise self.failed(step, error) from error
+
+    def watch(self, step: int, save: concurrent.futures.Future[None]) -> None:
+        """Returns when the save has ended. Sends heartbeats while its files grow, or are hashed."""
+        began = time.monotonic()
+        pause = FIRST_LOOK
+        seen = (0, self.chunks_hashed)
+        while concurrent.futures.wait([save], pause).not_done:
+            written = bytes_in(self.partial_path(step)) if self.peers.is_first else 0  # it sees every host's
+            if (written, self.chunks_hashed) != seen:
+                seen = (written, self.chunks_hashed)
+                self.peers.heartbeat()
+            pause = min(FIRST_LOOK + (time.monotonic() - began) / 20, RAREST_LOOK)
 
     def check(self) -> None:
         if self.saving and self.saving[1].done():
             self.wait()
 
     def failed(self, step: int, error: BaseException) -> RunError:
-        # Orbax's threads may still be writing there. The next start discards whatever they leave.
-        shutil.rmtree(self.folder / f"{step}.partial", ignore_errors=True)
-        whole = self.steps()
+        # Orbax's threads may still be writing there, and other hosts, which would then fail with a false cause. The
+        # next start discards what is left.
+        if self.peers.count == 1:
+            shutil.rmtree(self.partial_path(step), ignore_errors=True)
+        whole = []
+        with contextlib.suppress(OSError):
+            whole = self.steps()
         return RunError(
-            f"The checkpoint of step {step} could not be saved in {self.folder}: {str(error)[:300]}\n"
+            f"The checkpoint of step {step} could not be saved in {self.folder}: {reason_for(error)}.\n"
             + (f"That of step {whole[-1]} is whole. " if whole else "")
             + "Make room or mend the storage, then run the same command again."
         )

@@ -91,11 +91,10 @@ def components_from(args: argparse.Namespace, stored: Mapping[str, Any] | None) 
 
 def model_from(args: argparse.Namespace) -> "SavedModel":
     """`--model`, with its `--tokenizer` and the components of `--config`."""
-    from jaxlm.checkpoint.integrity import read_manifest
     from jaxlm.pretrained.open import find_checkpoint, open_model
 
     checkpoint = find_checkpoint(args.model) if args.config else None
-    stored = read_manifest(checkpoint)["config"] if checkpoint else None
+    stored = checkpoint.manifest["config"] if checkpoint else None
     return open_model(args.model, args.tokenizer, components=components_from(args, stored))
 
 

@@ -5,12 +5,15 @@ Example:
 """
 
 import argparse
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxlm.base.errors import DataError, RunError
-from jaxlm.checkpoint.integrity import MANIFEST, Damaged, has_optimizer, steps_in, verify_checkpoint
+from jaxlm.checkpoint.integrity import MANIFEST, Damaged, has_optimizer, steps_in
+from jaxlm.checkpoint.reading import OpenCheckpoint, Pruned, again_if_pruned
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,26 +21,40 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def run(args: argparse.Namespace) -> None:
-    folder = args.folder.expanduser()
+def verdict_on(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = OpenCheckpoint(path, weights_only=False)
+        checkpoint.verify()
+    except Damaged as error:
+        return {"path": str(path), "status": "damaged", "fault": error.fault}
+    status = "whole" if has_optimizer(checkpoint.manifest) else "whole, weights only"
+    return {"path": str(path), "status": status, "fault": None}
+
+
+def verdicts(folder: Path) -> Iterator[dict[str, Any]]:
+    """A live run may prune meanwhile. What has gone is left out, and the last verdict is on the newest by then."""
+    if (folder / MANIFEST).exists() or (folder / "state").is_dir():
+        yield again_if_pruned(lambda: verdict_on(folder))
+        return
     parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
-    is_one = (folder / MANIFEST).exists() or (folder / "state").is_dir()
-    checkpoints = [folder] if is_one else [parent / str(step) for step in steps_in(parent)]
-    if not checkpoints:
+    steps = steps_in(parent)
+    if not steps:
         raise DataError(f"{folder} holds no checkpoint. Give a run folder that has saved, or one of its checkpoints.")
-    results: list[dict[str, Any]] = []
-    for checkpoint in checkpoints:
-        try:
-            status = "whole" if has_optimizer(verify_checkpoint(checkpoint)) else "whole, weights only"
-            fault = None
-        except Damaged as error:
-            if not checkpoint.exists():  # the run has deleted it meanwhile
-                continue
-            status = "damaged"
-            fault = error.fault
-        results.append({"path": str(checkpoint), "status": status, "fault": fault})
+    for step in steps[:-1]:
+        with contextlib.suppress(Pruned):
+            yield verdict_on(parent / str(step))
+    if steps[-1] < max(steps_in(parent), default=0):
+        with contextlib.suppress(Pruned):
+            yield verdict_on(parent / str(steps[-1]))
+    yield again_if_pruned(lambda: verdict_on(parent / str(max(steps_in(parent), default=steps[-1]))))
+
+
+def run(args: argparse.Namespace) -> None:
+    results = []
+    for result in verdicts(args.folder.expanduser()):
+        results.append(result)
         if not args.json:
-            print(f"{checkpoint}: {status}" + (f": {fault}" if fault else ""), flush=True)
+            print(": ".join(filter(None, result.values())), flush=True)
     if args.json:
         print(json.dumps({"checkpoints": results}))
     if damaged := [result["path"] for result in results if result["fault"]]:

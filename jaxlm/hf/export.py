@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from jaxlm.base.errors import ConfigError, DataError, RunError, some
 from jaxlm.base.hub import read_json
 from jaxlm.base.paths import sync
-from jaxlm.checkpoint.integrity import digests
+from jaxlm.checkpoint.integrity import Digest, digests
 from jaxlm.checkpoint.run_folder import locked
 from jaxlm.checkpoint.saved import SavedModel, Weights
 from jaxlm.cluster.peers import Peers
@@ -164,8 +164,8 @@ def unstacked(weights: Weights, naming: Naming, parts: list[str]) -> Iterator[tu
         yield from (pair for pair in pairs if pair[0] in parts)
 
 
-def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    return digests(folder, names, Peers(), "main")
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, Digest]:
+    return digests(folder, names, Peers())
 
 
 def check_replaceable(out: Path) -> None:

@@ -13,7 +13,9 @@ from jax.sharding import Sharding
 
 from jaxlm.base.errors import ConfigError, DataError, either, some
 from jaxlm.base.log import warn_once
+from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.saved import SavedModel, Weights, from_checkpoint
+from jaxlm.cluster.peers import Peers
 from jaxlm.config.model import INIT_KEYS, MOE_TRAINING_KEYS, ROTARY_KEYS, TRAINING_KEYS, resolve_model
 from jaxlm.config.objectives import FOLDERS, for_objective, named_spec, objective_spec
 from jaxlm.config.resolve import resolve
@@ -27,15 +29,15 @@ from jaxlm.pretrained.open import open_model
 log = logging.getLogger("jaxlm")
 
 
-def with_source(config: Config) -> Config:
-    return taken_from(open_model(config.train.init_from), config) if config.train.init_from else config
+def with_source(config: Config, peers: Peers | None = None) -> Config:
+    return taken_from(open_model(config.train.init_from, peers=peers), config) if config.train.init_from else config
 
 
 def with_own_checkpoint(config: Config, checkpoint: Path, stored: Mapping[str, Any]) -> Config:
     """A run that has saved needs its source no more, which may since have changed or gone."""
     if not config.train.init_from:
         return config
-    saved = from_checkpoint(checkpoint)
+    saved = from_checkpoint(OpenCheckpoint(checkpoint))
     with contextlib.suppress(ConfigError, DataError):  # the same names as before, unless only the run's copy is left
         before = DataConfig(**{key: stored["data"][key] for key in ("tokenizer", "eod_token", "chat_template")})
         if before.chat_template is None or Path(before.chat_template).expanduser().exists():

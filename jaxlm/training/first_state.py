@@ -27,7 +27,7 @@ def first_state(plan: RunPlan, checkpoint: Manifest | None) -> TrainState:
     from jaxlm.pretrained.open import open_model
 
     log.info(f"Starting from the weights of {name}, with a fresh optimizer.")
-    source = plan.init_from or open_model(name)  # a run that resumed has not opened it
+    source = plan.init_from or open_model(name, peers=plan.peers)  # a run that resumed has not opened it
     return plan.step_plan.init_state(load_params(source, plan.step_plan.layout.stored, plan.config))
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,22 +132,39 @@ def compile_and_train(
         return outcome
 
 
-def finish_uploads(plan: RunPlan, outcome: Outcome) -> None:
-    failure = plan.mirror.finish() if plan.mirror else None
-    if not failure:
-        return
-    message = f"{failure} The checkpoints in {plan.workdir} are whole. Mend that, and the same command uploads them."
-    if not (outcome.is_interrupted or outcome.hook_failure):
-        raise RunError(message)
-    log.warning(message)
+def finish_uploads(plan: RunPlan, outcome: Outcome, requests: StopRequests) -> Outcome:
+    """Waits for the mirror, unless the run must go. One that leaves before its last upload counts as interrupted."""
+    if not plan.mirror:
+        return outcome
+    is_cut_short = bool(outcome.is_interrupted or outcome.hook_failure)
+    minutes = plan.config.stop.minutes
+    time_limit = requests.began + 60 * minutes if minutes else math.inf
+    requests.can_wait = True
+    upload = plan.mirror.finish(lambda: is_cut_short or bool(requests.received) or time.monotonic() > time_limit)
+    whole = f"The checkpoints in {plan.workdir} are whole."
+    if upload.failure:
+        message = f"{upload.failure} {whole} Mend that, and the same command uploads them."
+        if not (is_cut_short or upload.is_cut_short):
+            raise RunError(message)
+        log.warning(message)
+    elif upload.is_cut_short:
+        log.warning(f"The mirror {plan.mirror.url} is not up to date. {whole} The same command uploads the rest.")
+    return outcome._replace(is_interrupted=outcome.is_interrupted or upload.is_cut_short)
 
 
 def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -> Outcome:
     """Runs or resumes the run in `workdir`."""
     show_messages(peers.is_first)
     watchdog = Watchdog(peers, config.cluster.stall_timeout)
-    with watchdog.running(), lock_run_folder(workdir, peers), contextlib.closing(Clock(requests.began)) as clock:
+    with (
+        watchdog.running(),
+        lock_run_folder(workdir, peers),
+        contextlib.closing(Clock(requests.began)) as clock,
+        contextlib.ExitStack() as closing,
+    ):
         plan, run_state = prepare_run(config, workdir, peers)
+        if plan.mirror:
+            closing.callback(plan.mirror.close)
         if run_state.start >= plan.last_step or run_state.history.ended:
             say_nothing_to_do(plan, run_state)
             outcome = Outcome({"step": run_state.start})
@@ -158,7 +177,7 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
                 sum_up(workdir, clock, with_report=peers.is_first)
                 raise
             sum_up(workdir, clock, with_report=peers.is_first and not outcome.is_interrupted)
-        finish_uploads(plan, outcome)
+        outcome = finish_uploads(plan, outcome, requests)
     if outcome.hook_failure:
         peers.barrier()  # an error in one process ends all at once, and process 0 is the last to finish a save
         raise RunError(outcome.hook_failure)

@@ -64,7 +64,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
 
     store = CheckpointStore(workdir, config.checkpoint, peers)
     mirror = None
-    if config.checkpoint.mirror and peers.is_first:
+    if config.checkpoint.mirror:
         mirror = Mirror(config.checkpoint.mirror, store, lambda: run_state.history)  # read only when it uploads
     recovery = Recovery(store, mirror)
     checkpoint = recovery.starting_point(config.resume.step)
@@ -89,7 +89,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     check_dump(step_plan)
     check_watched_names(step_plan.config, check_components(step_plan))
 
-    init_from = None if checkpoint else open_init_from(config)
+    init_from = None if checkpoint else open_init_from(config, peers)
     generation = dict(init_from.generation) if init_from else (checkpoint or {}).get("generation", {})
     sources = open_sources(config, workdir)
     batches = TrainingBatches(sources)
@@ -180,15 +180,15 @@ def apply_init_from(config: Config, store: CheckpointStore, checkpoint: Manifest
 
     if checkpoint:
         return with_own_checkpoint(config, store.path(checkpoint["step"]), checkpoint["config"])
-    return with_source(config)
+    return with_source(config, store.peers)
 
 
-def open_init_from(config: Config) -> "SavedModel | None":
+def open_init_from(config: Config, peers: Peers) -> "SavedModel | None":
     if not config.train.init_from:
         return None
     from jaxlm.pretrained.open import open_model
 
-    return open_model(config.train.init_from)
+    return open_model(config.train.init_from, peers=peers)
 
 
 def keep_micro_batch(config: Config, checkpoint: Manifest, hardware: Hardware) -> Config:

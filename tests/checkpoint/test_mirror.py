@@ -3,9 +3,6 @@
 import contextlib
 import json
 import shutil
-import socket
-import subprocess
-import time
 
 import fsspec
 import numpy as np
@@ -13,7 +10,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import jaxlm
-from benchmarks.processes import free_port
+from benchmarks.s3 import environment_for, s3_server
 from jaxlm.base.errors import RunError
 from jaxlm.checkpoint import mirror
 from jaxlm.main import run_command
@@ -21,8 +18,6 @@ from jaxlm.training import loop
 from tests.helpers import rows, stored_arrays, tiny
 
 pytestmark = pytest.mark.usefixtures("two_devices")
-
-KEYS = {"AWS_ACCESS_KEY_ID": "jaxlm-test-id", "AWS_SECRET_ACCESS_KEY": "jaxlm-test-secret"}
 
 
 def config(url, stop=None):
@@ -40,45 +35,12 @@ def s3(tmp_path, monkeypatch):
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS's weed on the path")
     pytest.importorskip("s3fs")
-    credentials = dict(zip(("accessKey", "secretKey"), KEYS.values(), strict=True))
-    identity = dict(name="test", credentials=[credentials], actions=["Admin", "Read", "Write", "List"])
-    (folder := tmp_path / "server").mkdir()
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    ports = {
-        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-    }
-    command = [
-        "weed",
-        "server",
-        "-s3",
-        f"-dir={folder}",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-    ]
-    command += [f"-s3.config={folder}/s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-s3.port.iceberg=0"]
-    address = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}", "AWS_EC2_METADATA_DISABLED": "true"}
-    for name, value in (KEYS | address | {"AWS_MAX_ATTEMPTS": "1", "AWS_DEFAULT_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(name, value)
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen(
-            [*command, *(f"-{k}={port}" for k, port in ports.items())], stdout=log, stderr=log, cwd=folder
-        )
-    try:
-        deadline = time.monotonic() + 90
-        while True:
-            with socket.socket() as probe:
-                if not probe.connect_ex(("127.0.0.1", ports["s3.port"])):
-                    break
-            assert server.poll() is None, (folder / "log").read_text()[-2000:]
-            assert time.monotonic() < deadline
-            time.sleep(0.2)
+    with s3_server(tmp_path / "server") as (server, port):
+        for name, value in (environment_for(port) | {"AWS_MAX_ATTEMPTS": "1"}).items():
+            monkeypatch.setenv(name, value)
         fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
         yield server
-    finally:
-        server.kill()
-        server.wait()
 
 
 def resumes_on_an_empty_disk(url, folder):

@@ -15,6 +15,7 @@ from jaxlm.base.errors import RunError
 from jaxlm.checkpoint import store as store_module
 from jaxlm.checkpoint.integrity import has_optimizer, read_manifest, verify_checkpoint
 from jaxlm.checkpoint.names import by_stored_name
+from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.retention import is_save_due
 from jaxlm.checkpoint.store import CheckpointStore, StoredWeights
 from jaxlm.config.load import parse_config
@@ -131,7 +132,7 @@ def test_a_restore_reads_little_more_at_once_than_its_largest_array(tmp_path, mo
 def test_differences_name_each_array_that_does_not_fit_and_a_restore_refuses_them(tmp_path):
     store = saved(tmp_path, [1])
     assert store.differences(1, state(0)) == []
-    assert StoredWeights(store.path(1)).shapes() == {"layers.0.weight": (4, 4)}
+    assert StoredWeights(OpenCheckpoint(store.path(1))).shapes() == {"layers.0.weight": (4, 4)}
     other = {"params": {"value.weight": jnp.zeros(2)}, "step": jnp.zeros(3)}
     assert store.differences(1, other) == [
         "params.value.weight is not in the checkpoint",

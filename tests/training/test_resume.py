@@ -141,7 +141,7 @@ def test_a_run_whose_checkpoints_are_all_bad_or_newer_is_never_started_over(conf
 @pytest.mark.slow
 def test_random_damage_never_restores_wrong_values(tmp_path):
     result = trials.damage(tmp_path, random.Random(0), 12)
-    assert (result["faults"], result["caught"] > 8) == ([], True)
+    assert result == {"damaged": 12, "found": 12, "restored": 0, "faults": []}
 
 
 @pytest.mark.parametrize(
