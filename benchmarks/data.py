@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import types
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ from jaxlm.config.load import parse_config
 from jaxlm.data.formats.builtin import builtin_file
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.sources import Sources
-from jaxlm.data.store.indexed import write_index
+from jaxlm.data.store.indexed import NOTE, SUMS, beside, read_shard, write_index
+from jaxlm.data.store.integrity import write_checksums
 from jaxlm.data.store.prepare import prepare
 from jaxlm.data.tokenize.encoding import Encoder
 from jaxlm.data.tokenize.tokenizer import HubTokenizer
@@ -63,6 +65,15 @@ def write_pair(prefix: Path, lengths: np.ndarray, sparse: bool) -> None:
             np.random.default_rng(0).integers(50_000, size=lengths.sum(), dtype="<u2").tofile(data)
 
 
+def add_checksums(prefix: Path) -> None:
+    """As `jaxlm prepare` would, so that each read is checked."""
+    shard = read_shard(prefix)
+    note = dict(format=1, tokenizer="ids", vocab_size=50_000, vocab_fingerprint="ids", eod=0, chat=False)
+    note.update(documents=shard.documents, tokens=len(shard.tokens), crc32=zlib.crc32(shard.tokens[:].data))
+    beside(prefix, NOTE).write_text(json.dumps(note))
+    write_checksums(read_shard(prefix), beside(prefix, SUMS))
+
+
 def alternate(**sides: Callable[[int], object]) -> dict[str, float]:
     """Median seconds, after one round of warm-up."""
     times: dict[str, list[float]] = {name: [] for name in sides}
@@ -79,6 +90,7 @@ def batches(folder: Path, _: str) -> dict[str, float]:
 
     steps = 60
     write_pair(folder / "a", np.random.default_rng(0).integers(100, 1900, size=200_000), sparse=False)
+    add_checksums(folder / "a")
     ours = TrainingBatches(Sources(parse_config(jaxlm.load_config("d1536_L16", {"data.train": folder / "a"}))))
     theirs = megatron_dataset(str(folder / "a"), LENGTH, (ROUNDS + 1) * steps * BATCH, seed=0, split="999,1,0")
     loader = iter(torch.utils.data.DataLoader(theirs, BATCH))
