@@ -55,6 +55,8 @@ def take_steps(context: LoopContext, train_step: jax.stages.Compiled, hooks: Seq
         for hook in hooks:
             hook.before_loop(step, state)
             closing.callback(hook.after_loop)
+        if context.control.stop:
+            return step, state
         try:
             for step, batch in enumerate(context.clock.waiting_for(batches), run_state.start + 1):
                 for hook in hooks:
@@ -165,7 +167,8 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
         plan, run_state = prepare_run(config, workdir, peers)
         if plan.mirror:
             closing.callback(plan.mirror.close)
-        if run_state.start >= plan.last_step or run_state.history.ended:
+        is_done = run_state.start >= plan.last_step and run_state.unevaluated != plan.last_step
+        if is_done or run_state.history.ended:
             say_nothing_to_do(plan, run_state)
             outcome = Outcome({"step": run_state.start})
             if plan.mirror and run_state.start == max(plan.store.steps()):

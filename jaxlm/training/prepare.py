@@ -101,6 +101,8 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     if component_changes and component_changes.lifts_stop_by_hook(hooks):
         history.ended = None
     run_state = RunState(checkpoint, history, batches)
+    if evaluation and checkpoint and checkpoint.get("unevaluated"):
+        run_state.unevaluated = run_state.start
     note_going_back(run_state, recovery)
     host_rows = HostRows(step_plan.mesh, config.train.global_batch)
     first_batch = batches.batch(run_state.start, host_rows.rows)

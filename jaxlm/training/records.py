@@ -2,12 +2,15 @@
 
 import dataclasses
 
-from jaxlm.checkpoint.integrity import Manifest, write_manifest
+from jaxlm.checkpoint.integrity import Manifest, read_manifest, write_manifest
+from jaxlm.checkpoint.retention import may_prune
 from jaxlm.checkpoint.run_folder import config_json, unwritable, write_record, write_tokenizer
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.formats.builtin import copy_builtin
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.training.run import RunPlan, RunState
+
+SET_BY_EVALUATION = ("best_step", "best_loss", "improved_step", "improved_value", "ended")
 
 
 def make_manifest(plan: RunPlan, run_state: RunState, step: int) -> Manifest:
@@ -20,6 +23,17 @@ def make_manifest(plan: RunPlan, run_state: RunState, step: int) -> Manifest:
         "generation": plan.generation,
         "components": plan.components,
     }
+
+
+def record_evaluation(plan: RunPlan, run_state: RunState, step: int) -> None:
+    """Completes a checkpoint that was saved before its step's evaluation. Only process 0 calls it."""
+    manifest = read_manifest(plan.store.path(step))
+    del manifest["unevaluated"]
+    manifest["history"] |= {name: getattr(run_state.history, name) for name in SET_BY_EVALUATION}
+    write_manifest(plan.store.path(step), manifest)
+    if may_prune(manifest):
+        plan.store.prune(manifest)
+    plan.store.on_change()
 
 
 def write_run_record(plan: RunPlan, run_state: RunState) -> None:

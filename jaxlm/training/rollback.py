@@ -31,6 +31,7 @@ def roll_back(plan: RunPlan, run_state: RunState, fault: Fault, recorder: Record
     if checkpoint:
         check_state_fits(plan, checkpoint, fault)
     run_state.checkpoint = checkpoint
+    run_state.unevaluated = None
     run_state.history = history_after_rollback(plan, run_state, fault, recovery.steps())
     run_state.batches.follow(run_state.history.detours)
     plan.peers.first(lambda: record_rollback(plan, run_state, recovery, recorder))

@@ -75,6 +75,7 @@ class RunState:
     checkpoint: Manifest | None  # the one to go on from
     history: History
     batches: TrainingBatches  # a rollback leads them past bad data
+    unevaluated: int | None = None  # a step that was saved before its evaluation, until that is done
 
     @property
     def start(self) -> int:

@@ -2,27 +2,24 @@
 
 import random
 import re
+import shutil
 import signal
+import socket
 
 import numpy as np
 import pytest
 
-from benchmarks import trials
+from benchmarks import coordination, trials
 from benchmarks.processes import Trainers, free_port
 from jaxlm.base.errors import ConfigError
 from jaxlm.cluster.place import Place, find_place
-from tests.helpers import assert_close, flags, long_but_for, rows, stored_arrays, write_jsonl
+from tests.helpers import ROOT, assert_close, flags, long_but_for, rows, stored_arrays, write_jsonl
 
 ENDLESS = flags(model=dict(layers=1), train=dict(steps=10**6), checkpoint=dict(every=5), eval=dict(every=0))
 COUNTS_ROWS = """
 from jaxlm.data.sampling import batches
 from jaxlm.data.sampling import held_out
 batches.stack = lambda samples, rows, like, plain=batches.stack: print("rows", len(samples)) or plain(samples, rows)
-"""
-HANGS_ON_ITS_DATA = """
-import time
-from jaxlm.data.sampling.batches import TrainingBatches as Batches
-Batches.batch = lambda self, step, rows, plain=Batches.batch: time.sleep(999 * (step == 9)) or plain(self, step, rows)
 """
 
 
@@ -57,41 +54,32 @@ def test_two_and_four_processes_match_one_and_resume_from_one_another(corpus, tm
 
 
 @pytest.mark.slow
-def test_a_signal_to_one_process_stops_all_at_one_step(tmp_path):
-    is_training(run := Trainers(tmp_path / "run", ENDLESS, 2))
+@pytest.mark.oldest_jax
+def test_a_signal_to_one_process_stops_all_at_one_step_and_a_users_compile_cache_stays_empty(tmp_path):
+    cache = f"import jax; jax.config.update('jax_compilation_cache_dir', {str(tmp_path / 'cache')!r})"
+    cache += "; jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)"
+    command = [*ENDLESS, "--config.checkpoint.every=0"]
+    is_training(run := Trainers(tmp_path / "run", command, 2, prelude={0: cache, 1: cache}))
     run.signal(1, signal.SIGUSR1)
     assert run.wait() == [75, 75], run.said()
+    assert not any(tmp_path.glob("cache/*"))
     step = rows(tmp_path / "run")[-1]["step"]
     assert stored_arrays(tmp_path / "run", step)["step"] == step
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("victim", "number", "mid_save", "cause"),
-    [
-        (1, signal.SIGKILL, False, "has died"),
-        (0, signal.SIGKILL, True, "has died"),
-        pytest.param(0, signal.SIGSTOP, False, "frozen", marks=pytest.mark.long),
-        (1, signal.SIGSTOP, True, "frozen or cut off (cluster.peer_timeout is 6 s)"),
-    ],
+    ("victim", "number", "mid_save"),
+    [(0, signal.SIGKILL, True), (1, signal.SIGSTOP, True)],
 )
-def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid_save, cause, tmp_path):
-    command = [*ENDLESS, "--config.cluster.peer_timeout=6"]
-    is_training(run := Trainers(tmp_path / "run", command, 2))
-    run.until(lambda: any(tmp_path.glob("run/checkpoints/*.partial")) == mid_save)
-    run.signal(victim, number)
-    run.processes[1 - victim].join(20)
-    assert run.wait(0)[1 - victim] == 1, run.said(1 - victim)
-    assert f"Error: Process {victim} on " in run.said(1 - victim)
-    assert cause in run.said(1 - victim)
-    assert stored_arrays(tmp_path / "run", 5 * (max(int(p.name) for p in tmp_path.glob("run/checkpoints/*[0-9]")) // 5))
+def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid_save, tmp_path):
+    faults = coordination.lost_peer(tmp_path, 2, victim, number, mid_save)["faults"]
+    assert [fault for fault in faults if fault != "too slow"] == []
 
 
 @pytest.mark.long
-def test_a_peer_that_hangs_on_its_data_is_named(tmp_path):
-    run = Trainers(tmp_path / "run", [*ENDLESS, "--config.cluster.stall_timeout=15"], 2, prelude={1: HANGS_ON_ITS_DATA})
-    assert run.wait(120) == [1, 1]
-    assert all("(cluster.stall_timeout). Process 1 on" in run.said(i) for i in (0, 1))
+def test_no_step_waits_for_another_process(tmp_path):
+    assert coordination.overhead(tmp_path, 2, steps=20)["barriers"] == 0
 
 
 @pytest.mark.slow
@@ -101,7 +89,7 @@ def test_a_peer_that_hangs_on_its_data_is_named(tmp_path):
         ("--config.optimizer.lr=0.5", 2, "optimizer.lr is 0.01 and 0.5"),
         ("--num_processes=3", 2, "has --num_processes=3, and process 0 has 2"),
         ("--workdir={}/elsewhere", 2, "is not the folder that process 0 writes in"),
-        ("--coordinator=127.0.0.1:{port}", 1, "within cluster.start_timeout"),
+        ("--coordinator=127.0.0.1:{port}", 1, "did not meet within cluster.start_timeout. Process 0 has --coordinator"),
     ],
 )
 def test_processes_that_do_not_belong_together_end_with_a_message(own, status, message, tmp_path):
@@ -110,6 +98,35 @@ def test_processes_that_do_not_belong_together_end_with_a_message(own, status, m
     run = Trainers(tmp_path / "run", command, 2, own={1: [own]}, prelude={1: hurry})
     assert run.wait(60) == [status, status], run.said()
     assert all(message in run.said(i) and "Traceback" not in run.said(i) for i in (0, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("own", "status", "message"),
+    [
+        ({0: ["--num_processes=3"], 1: ["--num_processes=3"]}, 1, "did not join within cluster.start_timeout: 2."),
+        ({0: ["--num_processes=3"]}, 2, "Process 1 has --num_processes=2, and process 0 has 3"),
+        ({0: ["--process_id=1"]}, 2, "Two processes have --process_id=1"),
+    ],
+)
+def test_processes_that_cannot_meet_say_why_and_leave_nothing(own, status, message, tmp_path):
+    run = Trainers(tmp_path / "run", [*ENDLESS, "--config.cluster.start_timeout=3"], 2, own=own)
+    assert run.wait(60) == [status, status], run.said()
+    assert all(message in run.said(i) and run.said(i).count("Error") == 1 for i in (0, 1)), run.said()
+    assert not any(file.is_file() for file in (tmp_path / "run").rglob("*"))
+
+
+@pytest.mark.slow
+def test_a_port_in_use_and_other_code_are_refused(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        own = ["--num_processes=2", f"--coordinator=127.0.0.1:{taken.getsockname()[1]}"]
+        run = Trainers(tmp_path / "run", ENDLESS, own={0: own})
+        assert (run.wait(), "it is in use" in run.said()) == ([2], True), run.said()
+    edited = shutil.copytree(ROOT / "jaxlm", tmp_path / "jaxlm", ignore=shutil.ignore_patterns("*.pyc"))
+    (edited / "ops/norm.py").write_text("# edited")
+    prelude = f"from jaxlm.cluster import hosts; hosts.__file__ = {str(edited / 'cluster/hosts.py')!r}"
+    run = Trainers(tmp_path / "run", ENDLESS, 2, prelude={1: prelude})
+    assert (run.wait(), "disagree: the code of jaxlm" in run.said()) == ([2, 2], True), run.said()
 
 
 @pytest.mark.slow

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.checkpoint.integrity import read_manifest
 from jaxlm.data.tokenize.tokenizer import ByteTokenizer
+from jaxlm.inference.in_run import Evaluation
 from jaxlm.main import run_command
 from tests.families import write_task, write_tasks
-from tests.helpers import rows, stored_arrays, tiny
+from tests.helpers import long_but_for, rows, stored_arrays, tiny
 
 pytest.importorskip("lm_eval", reason="tasks need the eval extra")
 
@@ -34,6 +36,28 @@ def test_tasks_in_a_run_change_nothing_are_tokenized_once_and_equal_the_commands
     }
     assert scores == pytest.approx({key: x for key, x in late.items() if key.startswith("tasks/")}, rel=1e-4)
     assert len(scores) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "last"),
+    long_but_for([(dict(stop=dict(when="tasks/choose/acc >= 0")), 3), (dict(train=dict(steps=3)), 3), ({}, 6)], 0),
+)
+def test_a_step_is_saved_before_its_tasks_and_a_resume_scores_them(changes, last, tmp_path, monkeypatch):
+    tasks = dict(every=3, tasks="choose", include_path=write_tasks(tmp_path))
+    config = tiny(data=dict(tokenizer="bytes"), eval=tasks, checkpoint=dict(every=3, keep_best=True), **changes)
+    config.data.eval = config.data.train
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Evaluation, "__call__", lambda *_: 1 / 0)
+        jaxlm.train(config, tmp_path / "run")
+    assert read_manifest(tmp_path / "run/checkpoints/3")["history"]["best_step"] is None
+    for name in ("run", "run", "whole"):
+        jaxlm.train(config, tmp_path / name)
+    run, whole = (read_manifest(tmp_path / name / f"checkpoints/{last}") for name in ("run", "whole"))
+    assert run["history"] | {"run": ""} == whole["history"] | {"run": ""}
+    assert run["history"]["best_step"] and "unevaluated" not in run
+    assert [row["step"] for row in rows(tmp_path / "run", "tasks/choose/acc")] == list(range(3, last + 1, 3))
+    assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, last + 1))
 
 
 @pytest.mark.parametrize(

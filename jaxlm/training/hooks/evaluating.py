@@ -8,14 +8,16 @@ from jaxlm.config.safeguards import watched_evaluation_metrics
 from jaxlm.step.state import TrainState
 from jaxlm.training.hooks.base import Hook, LoopContext, Metrics
 from jaxlm.training.hooks.recording import stage_starts
+from jaxlm.training.hooks.saving import Saving
 from jaxlm.training.memory_advice import memory_advice
 
 log = logging.getLogger("jaxlm")
 
 
 class Evaluating(Hook):
-    def __init__(self, context: LoopContext) -> None:
+    def __init__(self, context: LoopContext, saving: Saving) -> None:
         super().__init__(context)
+        self.saving = saving
         self.stage_edges = set(stage_starts(self.config))
 
     def before_loop(self, step: int, state: TrainState) -> None:
@@ -23,10 +25,14 @@ class Evaluating(Hook):
         if self.plan.evaluation and self.config.train.init_from and is_first_start:
             self.evaluate(0, state)  # what the run has to improve on
             self.recorder.latest.clear()  # and no reason to stop
+        elif self.run_state.unevaluated == step:
+            self.evaluate(step, state)
 
     def after_step(self, step: int, state: TrainState, metrics: Metrics) -> None:
         if self.plan.evaluation and (self.is_due(step, self.config.eval.every) or step in self.stage_edges):
             self.wait_for_metrics()
+            if self.config.eval.tasks:
+                self.saving.before_tasks(step, state)
             self.evaluate(step, state)
             self.control.meet_at_this_step()  # a signal may have waited long already
 

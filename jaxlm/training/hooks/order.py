@@ -12,6 +12,7 @@ from jaxlm.training.hooks.users import UserHooks
 
 def make_hooks(context: LoopContext, user_hooks: UserHooks) -> list[Hook]:
     guarding = Guarding(context)
+    saving = Saving(context, guarding)
     return [
         Heartbeat(context),
         Tracing(context),
@@ -20,7 +21,7 @@ def make_hooks(context: LoopContext, user_hooks: UserHooks) -> list[Hook]:
         Statistics(context),
         StageEvents(context),
         guarding,  # before any work is spent on a step that went wrong
-        Evaluating(context),
+        Evaluating(context, saving),
         Stopping(context),  # may depend on the evaluation
-        Saving(context, guarding),  # last, since each of the others can call for a save or forbid one
+        saving,  # last, since each of the others can call for a save or forbid one
     ]

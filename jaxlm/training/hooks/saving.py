@@ -7,7 +7,7 @@ from jaxlm.step.state import TrainState
 from jaxlm.training.hooks.base import Hook, LoopContext, Metrics
 from jaxlm.training.hooks.guarding import Guarding
 from jaxlm.training.memory_advice import memory_advice
-from jaxlm.training.records import make_manifest
+from jaxlm.training.records import make_manifest, record_evaluation
 
 
 class Saving(Hook):
@@ -17,22 +17,47 @@ class Saving(Hook):
         self.saved_at = time.monotonic()
 
     def before_loop(self, step: int, state: TrainState) -> None:
-        if not self.run_state.checkpoint and (0 in self.config.checkpoint.extra_steps or self.is_best(0)):
+        if self.run_state.unevaluated == step:
+            self.control.agree()
+            self.finish_early_save(step)
+        elif not self.run_state.checkpoint and (0 in self.config.checkpoint.extra_steps or self.is_best(0)):
             save(self.context, 0, state)
 
     def after_step(self, step: int, state: TrainState, metrics: Metrics) -> None:
         minutes = self.config.checkpoint.every_minutes
         is_old = bool(minutes and time.monotonic() - self.saved_at > 60 * minutes)
         is_wanted = self.control.settle(wants_save=is_old)
-        stop = self.control.stop
-        if is_wanted or stop or self.is_best(step) or is_save_due(self.config, step):
-            self.saved_at = time.monotonic()
-            self.wait_for_metrics()
-            self.guarding.check_replicas(step, state)  # a restore would give every replica one's copy
-            is_final = stop is not None and stop.kind in ("ended", "ended_by_hook")
-            self.run_state.history.ended = stop.reason if stop and is_final else None
-            save(self.context, step, state)
+        if self.run_state.unevaluated == step:
+            self.finish_early_save(step)
+        elif is_wanted or self.control.stop or self.is_best(step) or is_save_due(self.config, step):
+            self.save_checked(step, state)
         self.plan.store.check()
+
+    def before_tasks(self, step: int, state: TrainState) -> None:
+        """lm-eval's tasks may take an hour, so a save that is due comes first. A resume from it evaluates again."""
+        self.control.agree()
+        if is_save_due(self.config, step) and not self.ended():
+            self.run_state.unevaluated = step
+            self.save_checked(step, state)
+
+    def finish_early_save(self, step: int) -> None:
+        self.run_state.history.ended = self.ended()
+        self.run_state.unevaluated = None
+        self.control.saved_step = step
+        with self.recorder.paused(), self.clock.counting("saving"):
+            self.plan.store.wait()
+            self.plan.peers.first(lambda: record_evaluation(self.plan, self.run_state, step))
+
+    def save_checked(self, step: int, state: TrainState) -> None:
+        self.saved_at = time.monotonic()
+        self.wait_for_metrics()
+        self.guarding.check_replicas(step, state)  # a restore would give every replica one's copy
+        self.run_state.history.ended = self.ended()
+        save(self.context, step, state)
+
+    def ended(self) -> str | None:
+        stop = self.control.stop
+        return stop.reason if stop and stop.kind in ("ended", "ended_by_hook") else None
 
     def on_bad_data(self, step: int, state: TrainState) -> None:
         is_unsaved = step > self.run_state.start and step != self.control.saved_step
@@ -51,6 +76,8 @@ def save(context: LoopContext, step: int, state: TrainState) -> None:
         manifest = make_manifest(plan, context.run_state, step)
         is_overflowing = context.recorder.latest.get("overflows_in_a_row", 0) > 0
         manifest["in_doubt"] = bool(plan.config.guards.rollback_after and is_overflowing)
+        if context.run_state.unevaluated == step:
+            manifest["unevaluated"] = True
         if context.control.stop and context.control.stop.kind == "ended_by_hook":
             manifest["ended_by_hooks"] = plan.hooks  # with others, the run may go on
         plan.store.save(step, state, manifest)

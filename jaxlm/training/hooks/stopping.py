@@ -19,6 +19,11 @@ class Stopping(Hook):
         self.condition = parse_condition(self.config.stop.when) if self.config.stop.when else None
         self.watches_training = watched_metrics(self.config) != watched_evaluation_metrics(self.config)
 
+    def before_loop(self, step: int, state: TrainState) -> None:
+        stop = self.has_ended(step, {**self.recorder.latest, "step": step})
+        if stop and self.run_state.unevaluated == step:  # it has just been evaluated
+            self.control.request_stop(stop)
+
     def before_step(self, step: int, state: TrainState) -> None:
         self.control.signals.can_wait = True  # there will be a step to save
 
