@@ -21,8 +21,7 @@ from benchmarks.trials import flags
 
 STEPS = 200
 TARGET_MS = 1.0
-PEER_TIMEOUT = 6
-NAMING_SECONDS = 5  # after the time-out, to ask who is still there and to exit
+PEER_TIMEOUT = 12
 # Times all that a step spends on the other processes, and counts the calls that it makes to JAX's service.
 TIMES_COORDINATION = """
 import threading, time
@@ -52,7 +51,6 @@ Runtime.barrier = counted(Runtime.barrier)
 def overhead(folder: Path, count: int, steps: int = STEPS) -> dict[str, Any]:
     """The mean over the steps before the last, in the process that spent the most."""
     command = [*flags(steps), "--config.checkpoint.every=0", "--config.cluster.start_timeout=120"]
-    command.append("--config.cluster.peer_timeout=120")
     run = Trainers(folder / "run", command, count, prelude=dict.fromkeys(range(count), TIMES_COORDINATION))
     if set(run.wait(900)) != {0}:
         sys.exit(run.said())
@@ -66,7 +64,8 @@ def overhead(folder: Path, count: int, steps: int = STEPS) -> dict[str, Any]:
 def lost_peer(folder: Path, count: int, victim: int, number: signal.Signals, mid_save: bool) -> dict[str, Any]:
     """The others must exit with 1 and name it, and the run must resume from its last checkpoint."""
     workdir = folder / "run"
-    run = Trainers(workdir, [*flags(10**6), f"--config.cluster.peer_timeout={PEER_TIMEOUT}"], count)
+    timeout = PEER_TIMEOUT if number == signal.SIGSTOP else 120  # a death is seen long before it
+    run = Trainers(workdir, [*flags(10**6), f"--config.cluster.peer_timeout={timeout}"], count)
     if not run.until(lambda: "step 8/" in run.said()):
         sys.exit(run.said())
     run.until(lambda: any(workdir.glob("checkpoints/*.partial")) == mid_save)
@@ -82,7 +81,7 @@ def lost_peer(folder: Path, count: int, victim: int, number: signal.Signals, mid
     faults += [
         f"process {index} said: {run.said(index)[-500:]}" for index in others if not named.search(run.said(index))
     ]
-    faults += ["too slow"] * (seconds > PEER_TIMEOUT + NAMING_SECONDS)
+    faults += ["too slow"] * (seconds > PEER_TIMEOUT)
 
     saved = max(int(path.name) for path in workdir.glob("checkpoints/*[0-9]"))
     again = Trainers(workdir, [*flags(10**6), f"--config.train.stop_at={saved + 1}"])

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from jaxlm.base.errors import printable, some
@@ -42,7 +42,7 @@ class Ending:
         self.is_alarmed = threading.Event()
         self.is_parting = threading.Event()
         self.exiting = threading.Lock()
-        self.threads: list[Future[None]] = []
+        self.threads: list[futures.Future[None]] = []
 
     def start(self, runtime: "Runtime") -> None:
         self.runtime = runtime
@@ -57,7 +57,7 @@ class Ending:
         in_background(lambda: runtime.set_if_unset("alarm", alarm))
         if self.is_alarmed.wait(ANSWER_SECONDS):
             time.sleep(3 * ANSWER_SECONDS)  # `listen` ends the process before that
-        elif alarm.status == 1 and runtime.index > 0:  # the service is in process 0
+        elif alarm.status != os.EX_TEMPFAIL and runtime.index > 0:  # the service is in process 0
             self.details = ""
             alarm = silence(runtime, [0])
         self.exit(self.verdict or alarm)
@@ -92,7 +92,7 @@ class Ending:
             behind = silent or [index for index in runtime.everyone if positions[index] == least]
             if behind != runtime.everyone:
                 return Alarm(f"{alarm.cause} {some(map(runtime.name, behind))} fell behind.")
-        elif silent and alarm.status == 1:
+        elif silent and alarm.status != os.EX_TEMPFAIL:
             self.details = ""
             found = silence(runtime, silent)
             return found if found == alarm else Alarm(f"{found.cause}\nIt showed as: {alarm.cause}")
@@ -106,7 +106,11 @@ class Ending:
             number += 1
             if runtime.index == 0 and self.is_parting.is_set():
                 runtime.set("last_round", number)
-            lost = sorted(set(runtime.everyone) - set(runtime.live_processes()))
+            asking = in_background(runtime.live_processes)
+            while not futures.wait([asking], LIVENESS_SECONDS).done:
+                if runtime.has_lost_connection() and not self.is_parting.is_set():  # no need to await the time-out
+                    self.end_all(Alarm("A process has hung up on the coordinator."))
+            lost = sorted(set(runtime.everyone) - set(asking.result()))
             if lost:
                 self.end_all(silence(runtime, lost))
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import psutil
 from jax._src.distributed import global_state  # JAX has no public name for its client
 
 from jaxlm.cluster.place import Place
@@ -17,6 +18,7 @@ from jaxlm.config.schema import ClusterConfig
 
 FOREVER_MS = 2**40  # it is for the watchdog to end a wait
 START_MARGIN = 60  # seconds. JAX answers its own time-out with an abort, so ours comes first.
+NAMING_MARGIN = 6  # seconds of cluster.peer_timeout that are left for finding out who is silent, and exiting
 
 _abort_handlers: list[Any] = []  # C keeps no reference
 
@@ -35,7 +37,7 @@ class Runtime:
             cluster_detection_method="deactivate",  # which may call a cloud's metadata service
             coordinator_bind_address=place.bind_address,
             initialization_timeout=math.ceil(config.start_timeout) + START_MARGIN,
-            heartbeat_timeout_seconds=math.ceil(config.peer_timeout),
+            heartbeat_timeout_seconds=math.ceil(max(config.peer_timeout - NAMING_MARGIN, config.peer_timeout / 2)),
         )
         self.client: Any = global_state.client
         self.index = place.index
@@ -44,6 +46,8 @@ class Runtime:
         self.everyone = list(range(self.wait_for("count")))  # the service waits for process 0's number, and no other
         self.peer_timeout = config.peer_timeout
         self.hosts = {place.index: platform.node()}
+        self.port = place.port
+        self.connected = min(self.count_connections(), place.count)
 
     def name(self, index: int) -> str:
         return f"Process {index} on {self.hosts[index]}" if index in self.hosts else f"Process {index}"
@@ -77,6 +81,16 @@ class Runtime:
     def live_processes(self) -> list[int]:
         """Returns when each process has called it too, has left, or has missed its heartbeats."""
         return list(self.client.get_live_nodes(self.everyone))
+
+    def count_connections(self) -> int:
+        if self.index > 0:
+            return 0
+        connections = psutil.Process().net_connections("tcp")
+        return sum(each.status == psutil.CONN_ESTABLISHED and each.laddr.port == self.port for each in connections)
+
+    def has_lost_connection(self) -> bool:
+        """The system closes a dead process's connection at once. JAX's service goes by heartbeats alone."""
+        return self.count_connections() < self.connected
 
     def leave(self) -> None:
         if self.index == 0:

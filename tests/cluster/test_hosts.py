@@ -70,7 +70,7 @@ def test_a_signal_to_one_process_stops_all_at_one_step_and_a_users_compile_cache
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "mid_save"),
-    [(0, signal.SIGKILL, True), (1, signal.SIGSTOP, True)],
+    long_but_for([(0, signal.SIGKILL, True), (1, signal.SIGSTOP, True), (1, signal.SIGKILL, True)], 0, 1),
 )
 def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid_save, tmp_path):
     faults = coordination.lost_peer(tmp_path, 2, victim, number, mid_save)["faults"]
