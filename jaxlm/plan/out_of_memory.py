@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 
-from jaxlm.base.errors import DataError, DoesNotFit, RunError, either
+from jaxlm.base.errors import ConfigError, DataError, DoesNotFit, RunError, either
 
 # RESOURCE_EXHAUSTED alone would not do: a full disk and a kernel's shared memory have that status too.
 PINNED_HOST = re.compile(r"Out of host memory|XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB")
