@@ -3,23 +3,47 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxlm.base.errors import RunError
-from jaxlm.base.paths import write_whole
 
 FILE_NAME = "metrics.jsonl"
+FIRST_STRIDE = 2**16  # bytes
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """None for a line that a crash cut short."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        row = json.loads(line)
+        if line.endswith(b"\n") and isinstance(row["step"], int):
+            return row
+    return None
 
 
 def read_rows(workdir: Path) -> Iterator[dict[str, Any]]:
-    file = workdir / FILE_NAME
-    for line in file.read_bytes().splitlines(keepends=True) if file.exists() else ():
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a crash cut short
-            row = json.loads(line)
-            if line.endswith(b"\n") and isinstance(row["step"], int):
-                yield row
+    with contextlib.suppress(FileNotFoundError), (workdir / FILE_NAME).open("rb") as lines:
+        yield from filter(None, map(parse_row, lines))
+
+
+def offset_before(file: BinaryIO, step: int) -> int:
+    """The start of a line, before which only undone events can be from after `step`.
+
+    Rows of metrics are in the order of their steps, so it goes back from the end in strides that double.
+    """
+    offset = file.seek(0, os.SEEK_END)
+    stride = FIRST_STRIDE
+    while offset > stride:
+        offset -= stride
+        stride *= 2
+        file.seek(offset)
+        file.readline()  # the rest of a line
+        first = next((row for row in map(parse_row, file) if row and "event" not in row), None)
+        if first and first["step"] <= step:
+            return file.tell()
+    return 0
 
 
 class MetricsFile:
@@ -31,13 +55,25 @@ class MetricsFile:
         self.rewind(resumed_from or 0)
 
     def rewind(self, step: int, keep_events: bool = False) -> None:
-        """Drops the rows of steps that will be taken again, so that each step has one."""
-        rows = list(read_rows(self.path.parent))
-        if keep_events:  # they tell why the run went back
-            rows = [row | {"undone": True} if "event" in row and row["step"] > step else row for row in rows]
-        kept = [row for row in rows if row["step"] <= step or "undone" in row]
-        with self.writing():
-            write_whole(self.path, "".join(json.dumps(row) + "\n" for row in kept))
+        """Drops the rows of steps that will be taken again, so that each step has one. It reads little else."""
+        with self.writing(), self.path.open("a+b") as file:
+            unchanged = file.seek(offset_before(file, step))
+            kept = []
+            is_changed = False
+            for line in file:
+                row = parse_row(line)
+                stays = row is not None and (row["step"] <= step or "undone" in row)
+                is_changed = is_changed or not stays
+                if not is_changed:
+                    unchanged += len(line)
+                elif stays:
+                    kept.append(line)
+                elif row and keep_events and "event" in row:  # they tell why the run went back
+                    kept.append(json.dumps(row | {"undone": True}).encode() + b"\n")
+            file.truncate(unchanged)
+            file.writelines(kept)
+            file.flush()
+            os.fsync(file.fileno())
 
     def write(self, row: Mapping[str, Any]) -> None:
         # JSON has no NaN or infinity.

@@ -10,7 +10,8 @@ import pytest
 
 from jaxlm.main import run_command
 from jaxlm.monitor.report.ladder import fit_ladder
-from jaxlm.monitor.report.runs import Series, read_run
+from jaxlm.monitor.report.runs import read_run
+from jaxlm.monitor.report.series import Series
 
 HOSTILE = '</script><img src=x onerror="console.error(1)">{{7*7}}'
 
@@ -74,6 +75,21 @@ def test_any_log_gives_a_report_with_text_as_text_and_no_secret(losses, tail, sh
     assert not re.search(r"<(script|link)[^>]*(src|href)=.https?:", page)
 
 
+def evaluations(sources, tasks=0):
+    scores = {f"eval_loss/source{i}": 2.0 + i for i in range(sources)}
+    scores |= {f"tasks/task{i}/{metric}": 0.5 for i in range(tasks) for metric in ("acc", "perplexity")}
+    return "".join(json.dumps({"step": step, **scores}) + "\n" for step in (1, 2))
+
+
+def test_many_sources_or_tasks_share_a_chart_that_names_each(tmp_path):
+    folder = write_run(tmp_path / "a", [3.0, 2.0], tail=evaluations(sources=199, tasks=57))
+    assert run_command(["report", str(folder), f"--out={tmp_path}/r.html"]) == 0
+    page = (tmp_path / "r.html").read_text()
+    shared = ["Held-out loss: each of 200", "Tasks: acc: each of 57", "Tasks: perplexity: each of 57"]
+    assert re.findall(r"<div[^<>]*><h3>(.*?)</h3>", page) == ["Loss", "Learning rate", *shared]
+    assert '"source198"' in page and '"task56/acc"' in page and "<img src=x" not in page
+
+
 def test_a_folder_that_is_no_run_is_refused(tmp_path, capsys):
     assert run_command(["report", str(tmp_path), f"--out={tmp_path}/r.html"]) == 2
     assert "is not a run folder" in capsys.readouterr().err
@@ -98,5 +114,8 @@ def test_a_ladders_fit_finds_the_law_that_made_it(count, floor, tmp_path):
 @pytest.mark.parametrize("width", [1300, 500])
 def test_a_browser_draws_every_chart_without_an_error(width, tmp_path):
     runs = [write_run(tmp_path / f"<b>{i}'\"", [5 - i, None, 4 - i], 10**i) for i in range(3)]
+    with (runs[0] / "metrics.jsonl").open("a") as log:
+        log.write(evaluations(sources=0, tasks=9))
+        log.write(json.dumps(dict(step=2, event="straggler", host=HOSTILE, process=1, cause="data_wait", share=0.3)))
     assert run_command(["report", *map(str, runs), f"--out={tmp_path}/r.html"]) == 0
-    assert in_browser(tmp_path / "r.html", width) == ("drawn 5 overflow false", [])
+    assert in_browser(tmp_path / "r.html", width) == ("drawn 7 overflow false", [])

@@ -1,5 +1,6 @@
 """A report's charts, in Bokeh. Users' text reaches them only as data, which Bokeh shows as text."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ from jaxlm.monitor.report.ladder import Fit
 from jaxlm.monitor.report.runs import RunLog
 
 POINTS = 3000  # on one chart, shared among its runs
-MARKS = 200  # on one chart, for each kind of event in a run
+CHARTS_OF_A_KIND = 8  # more sources or tasks than this share one chart
+POINTS_OF_MANY = 20_000  # on such a chart
 TITLES = {
     "loss": "Loss",
     "lr": "Learning rate",
@@ -65,8 +67,7 @@ def mark_events(chart: Any, run: RunLog, key: str) -> None:
     """On the curve. All but skips also get a line from top to bottom."""
     curve = run.series[key].finite()
     for kind, (name, ink, marker, _) in EVENTS.items():
-        events = [event for event in run.events if event["event"] == kind]
-        events = events[:: -(-len(events) // MARKS) or 1]
+        events = run.log.events_of(kind).items
         if not events or not len(curve.steps):
             continue
         steps = [event["step"] for event in events]
@@ -108,12 +109,54 @@ def curves(runs: Sequence[RunLog], key: str, steps: Range1d) -> Any:
     return chart
 
 
+def many_curves(runs: Sequence[RunLog], keys: Sequence[str], steps: Range1d) -> Any:
+    """A line for each key of each run, in one renderer: Bokeh's time goes by its objects, and hardly by its points."""
+    chart = new_chart("step", x_range=steps)
+    chart.xaxis.formatter = NumeralTickFormatter(format="0,0")
+    found = [(number, key) for number, run in enumerate(runs) for key in keys if key in run.series]
+    points = max(POINTS_OF_MANY // len(found), 20)
+    lines = [runs[number].series[key].thinned(points) for number, key in found]
+    columns = dict(
+        xs=[line.steps.astype(np.int32) for line in lines],
+        ys=[line.values.clip(-1e38, 1e38).astype(np.float32) for line in lines],
+        x=[line.steps[-1] for line in lines],
+        y=[line.values[-1] for line in lines],
+        run=[runs[number].name for number, _ in found],
+        key=[key.partition("/")[2] for _, key in found],
+        ink=[colour(number if len(runs) > 1 else i) for i, (number, _) in enumerate(found)],
+    )
+    source = ColumnDataSource(columns)
+    drawn = [
+        chart.multi_line("xs", "ys", source=source, color="ink", line_alpha=0.6),
+        chart.scatter("x", "y", source=source, color="ink", size=5, fill_alpha=0.3),  # one evaluation makes no line
+    ]
+    chart.add_tools(
+        HoverTool(renderers=drawn, tooltips=[("run", "@run"), ("of", "@key"), ("last", "@y")], visible=False)
+    )
+    return chart
+
+
+def kind_of(key: str) -> str:
+    """`eval_loss/SOURCE` is of the kind `eval_loss/`, and `tasks/TASK/acc` of `tasks/acc`."""
+    kind, slash, name = key.partition("/")
+    return kind + slash + (name.rpartition("/")[2] if kind == "tasks" else "")
+
+
 def time_charts(runs: Sequence[RunLog]) -> dict[str, Any]:
     """By their titles. They zoom together."""
     found = dict.fromkeys(key for run in runs for key in run.series if key != "tokens")
     last = max(1, *(run.step for run in runs))
     steps = Range1d(start=-0.01 * last, end=1.02 * last)
-    return {title(key): curves(runs, key, steps) for key in found}
+    kinds = collections.defaultdict(list)
+    for key in found:
+        kinds[kind_of(key)].append(key)
+    charts = {}
+    for kind, keys in kinds.items():
+        if len(keys) > CHARTS_OF_A_KIND:
+            charts[f"{title(kind)}: each of {len(keys):,}"] = many_curves(runs, keys, steps)
+        else:
+            charts |= {title(key): curves(runs, key, steps) for key in keys}
+    return charts
 
 
 def ladder_charts(runs: Sequence[RunLog], fit: Fit) -> dict[str, Any]:

@@ -25,7 +25,12 @@ TIME_COLOURS = {
     "start_up": "#c4c4c4",
     "lost": "#d62728",
 }
-LISTED_EVENTS = 200
+CAUSES = {
+    "data_wait": "waits for its data",
+    "host_work": "is slow between steps",
+    "matmul": "matmul",
+    "all_reduce": "all-reduce",
+}
 
 
 def seconds_text(seconds: float) -> str:
@@ -42,8 +47,8 @@ def summary(run: RunLog) -> dict[str, str]:
     def shown(value: Any, form: str) -> str:
         return format(value, form) if isinstance(value, int | float) else "\u2013"
 
-    speed = run.series["tokens_per_second"].finite().values if "tokens_per_second" in run.series else np.zeros(0)
-    counts = {name: sum(event["event"] == kind for event in run.events) for kind, (name, *_) in EVENTS.items()}
+    speed = run.log.speeds.items
+    counts = {name: run.log.events_of(kind).count for kind, (name, *_) in EVENTS.items()}
     return {
         "Steps": f"{run.step:,} of {shown(run.config.get('train.steps'), ',')}",
         "Loss": shown(run.last("loss"), ".4f"),
@@ -64,6 +69,24 @@ def time_bar(run: RunLog) -> list[dict[str, Any]]:
     ]
 
 
+def suspects(run: RunLog) -> list[dict[str, Any]]:
+    """A row for each host or device that a check has named: those with other bits, then the most often named."""
+    rows = []
+    for event in sorted(run.log.suspects.values(), key=lambda event: (event["event"] != "wrong_bits", -event["times"])):
+        fault = CAUSES.get(str(event.get("cause")), "")
+        if "device" in event:
+            fault = f"device {event['device']}: {fault}"
+        if event["event"] == "wrong_bits":
+            fault += " gives other bits"
+        elif isinstance(event.get("slowdown"), float):
+            fault += f" takes {event['slowdown']:.2f} times the usual time"
+        elif isinstance(event.get("share"), float):
+            fault += f", {event['share']:.0%} of the time"
+        host = f"{event.get('host')} (process {event.get('process')})"
+        rows.append(dict(host=host, fault=fault, times=event["times"], step=event["step"]))
+    return rows
+
+
 def names_for(folders: Sequence[Path]) -> list[str]:
     """As short as tells them apart."""
     paths = [folder.resolve() for folder in folders]
@@ -72,8 +95,9 @@ def names_for(folders: Sequence[Path]) -> list[str]:
     return [str(path.relative_to(Path(os.path.commonpath(paths)).parent)) for path in paths]
 
 
-def write_report(folders: Sequence[Path], out: Path) -> None:
-    runs = [read_run(folder, name) for folder, name in zip(folders, names_for(folders), strict=True)]
+def write_report(folders: Sequence[Path], out: Path, remember: bool = False) -> None:
+    """With `remember`, it leaves in each folder what spares the next report from reading the same rows."""
+    runs = [read_run(folder, name, remember) for folder, name in zip(folders, names_for(folders), strict=True)]
     fit = fit_ladder(runs)
     keys = dict.fromkeys(key for run in runs for key in run.config)
     settings = {key: [str(run.config.get(key, "")) for run in runs] for key in keys}
@@ -88,12 +112,13 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
                 ink=colour(i),
                 summary=summary(run),
                 time=time_bar(run),
-                events=run.events[-LISTED_EVENTS:],
-                count=len(run.events),
+                suspects=suspects(run),
+                events=run.log.last_events,
+                count=sum(each.count for each in run.log.events.values()),
             )
             for i, run in enumerate(runs)
         ],
-        marks=[mark for kind, mark in EVENTS.items() if any(e["event"] == kind for run in runs for e in run.events)],
+        marks=[mark for kind, mark in EVENTS.items() if any(kind in run.log.events for run in runs)],
         charts={part: {title: places[title] for title in each} for part, each in charts.items()},
         script=script,
         fit=fit,
