@@ -91,16 +91,21 @@ class Clock:
         if time.monotonic() - self.written > WRITTEN_EVERY:
             self.write()
 
+    def devices_idle_for(self) -> float:
+        """The seconds since they finished the latest step, or 0 if they have not."""
+        if not self.step_done.done() or self.step_done.exception():
+            return 0.0
+        return time.monotonic() - self.step_done.result()
+
     def waiting_for(self, batches: Iterable[Any]) -> Iterator[Any]:
         """A wait for data counts only from when the devices have nothing left to do."""
         self.switch("steps")
         asked = time.monotonic()
         for batch in batches:
             self.switch("steps")
-            if self.step_done.done() and not self.step_done.exception():
-                idle = max(self.since - max(asked, self.step_done.result()), 0)
-                self.seconds["steps"] -= idle
-                self.seconds["data_wait"] += idle
+            idle = min(self.since - asked, self.devices_idle_for())
+            self.seconds["steps"] -= idle
+            self.seconds["data_wait"] += idle
             yield batch
             asked = time.monotonic()
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from jaxlm.checkpoint.retention import saves_regularly
 from jaxlm.checkpoint.run_folder import config_json
-from jaxlm.cluster.device_check import LOW_BANDWIDTH, all_reduce_bandwidth
 from jaxlm.config.layouts import describe_mesh
 from jaxlm.data.sampling.usage import describe
 from jaxlm.monitor.clock import Clock
@@ -16,6 +15,7 @@ from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
+from jaxlm.training.bad_hosts import check_devices
 from jaxlm.training.run import RunPlan, RunState
 
 log = logging.getLogger("jaxlm")
@@ -83,23 +83,7 @@ def report_start(plan: RunPlan, start: int, recorder: Recorder) -> None:
     if plan.changes:
         message = f"Resuming from the checkpoint of step {start:,}."
         recorder.event(start, "resume", message, changes=[*plan.changes.texts.values(), *plan.component_changes])
-    if plan.peers.count > 1:
-        report_bandwidth(plan, start, recorder)
-
-
-def report_bandwidth(plan: RunPlan, start: int, recorder: Recorder) -> None:
-    speed = all_reduce_bandwidth(plan.devices)
-    least = plan.config.cluster.min_bandwidth
-    if least is None:
-        least = LOW_BANDWIDTH[plan.hardware.platform]
-    message = f"An all-reduce over {plan.peers.count} processes moves {speed:.2f} GB/s."
-    if speed < least:
-        message += (
-            " That is below cluster.min_bandwidth, and steps will wait on the network. NCCL_DEBUG=INFO shows whether "
-            "NCCL has found the fast one."
-        )
-    level = logging.WARNING if speed < least else logging.INFO
-    recorder.event(start, "bandwidth", message, level, gb_per_second=speed)
+    check_devices(plan, start, recorder)
 
 
 def sum_up(workdir: Path, clock: Clock, with_report: bool) -> None:
@@ -113,6 +97,6 @@ def report_on(workdir: Path) -> None:
     try:
         from jaxlm.monitor.report.page import write_report  # Bokeh takes a second
 
-        write_report([workdir], workdir / "report.html")
+        write_report([workdir], workdir / "report.html", remember=True)
     except Exception as error:  # it must not change how the run ends
         log.warning(f"The report was not written: {error}")

@@ -6,6 +6,7 @@ from jaxlm.training.hooks.guarding import Guarding
 from jaxlm.training.hooks.recording import Heartbeat, Logging, StageEvents, Statistics
 from jaxlm.training.hooks.saving import Saving
 from jaxlm.training.hooks.stopping import Stopping
+from jaxlm.training.hooks.stragglers import Stragglers
 from jaxlm.training.hooks.tracing import Tracing
 from jaxlm.training.hooks.users import UserHooks
 
@@ -23,5 +24,6 @@ def make_hooks(context: LoopContext, user_hooks: UserHooks) -> list[Hook]:
         guarding,  # before any work is spent on a step that went wrong
         Evaluating(context, saving),
         Stopping(context),  # may depend on the evaluation
-        saving,  # last, since each of the others can call for a save or forbid one
+        saving,  # after all that can call for a save or forbid one
+        Stragglers(context),  # follows a save
     ]
