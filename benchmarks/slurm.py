@@ -36,7 +36,7 @@ SETTINGS = {
     "checkpoint": dict(every=1),
     "eval": dict(every=0),
 }
-ROUNDING = 1e-4  # of a loss; another batch moves it by a hundred times that
+ROUNDING = 1e-4  # of a loss, which another batch would move by far more
 
 
 def flags(steps: int) -> list[str]:

@@ -31,7 +31,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=60
-ReturnToService=2
+ReturnToService=1
 $(for i in $(seq "$nodes"); do echo "NodeName=127.0.0.$i NodeAddr=127.0.0.1 Port=$((port + i)) CPUs=2 RealMemory=1000"; done)
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
