@@ -209,9 +209,10 @@ class Pods:
 
     def until_said(self, index, text):
         deadline = time.monotonic() + 120
-        while text not in self.log(index).read_text():
-            assert self.processes[index].is_alive() and time.monotonic() < deadline, self.log(index).read_text()
+        while text not in self.log(index).read_text() and self.processes[index].is_alive():
+            assert time.monotonic() < deadline, self.log(index).read_text()
             time.sleep(0.05)
+        assert text in self.log(index).read_text()
 
     def statuses(self):
         for process in self.processes.values():
@@ -268,7 +269,8 @@ def test_a_spare_ends_with_the_run_and_on_a_signal(tmp_path, victim, number, sta
     pods.until_said(0, "is a spare")
     os.kill(pods.processes[victim].pid, number)
     pods.processes[0].join(60)
-    pods.processes[1].terminate()
+    if victim == 0:  # as the Job controller does once a pod has failed
+        pods.processes[1].terminate()
     assert pods.statuses() == statuses
 
 
