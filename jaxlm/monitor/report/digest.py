@@ -24,8 +24,10 @@ from jaxlm.monitor.report.series import Sample, Series
 
 DIGEST_NAME = ".report_digest.npz"
 FORMAT = 1
-TRAINING_SERIES = ("loss", "lr", "grad_norm", "tokens_per_second", "tokens", "mfu")
-TRAINING_SERIES += ("moe_max_load", "masked_accuracy", "top1_accuracy")
+TRAINING_SERIES = (
+    *("loss", "lr", "grad_norm", "tokens_per_second", "tokens"),
+    *("mfu", "moe_max_load", "masked_accuracy", "top1_accuracy"),  # not of every run
+)
 BLOCK_BYTES = 2**22
 COMPARED_BYTES = 2**12  # they hold step times, so rows that were written again do not match
 POINTS = 6000  # of a curve
