@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxlm.cluster.all_reduce_probe import AllReduce, rounds_of_pairs, time_all_reduce
-from jaxlm.cluster.matmul_probe import local_devices, problem_and_checksum, time_matmul
+from jaxlm.cluster.matmul_probe import devices_to_time, problem_and_checksum, time_matmul
 from jaxlm.cluster.peers import Peers
 
 # How many times the usual time counts as slow. A CPU's times vary with whatever else the host does.
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
 
 class DeviceResult(NamedTuple):
     host: Host
-    device: int  # its number on its host
+    device: int  # its number among those that its process can see
     kind: str
     seconds: float
     checksums: list[int]
@@ -59,14 +59,14 @@ def check_matmuls(devices: Sequence[jax.Device], hosts: Sequence[Host], peers: P
 
 def compare_matmuls(devices: Sequence[jax.Device], hosts: Sequence[Host], peers: Peers) -> list[Finding]:
     own = []
-    for number, device in enumerate(local_devices(devices)):
+    for device in devices_to_time(devices):
         try:
             timing = time_matmul(device)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):  # a run may leave no room for it
                 raise
         else:
-            own.append([device.local_hardware_id if device.platform == "gpu" else number, device.device_kind, *timing])
+            own.append([device.local_hardware_id or 0, device.device_kind, *timing])
     gathered = zip(hosts, peers.all_gather(own), strict=True)
     results = [DeviceResult(host, *each) for host, theirs in gathered for each in theirs]
     platform = devices[0].platform
@@ -91,9 +91,6 @@ def wrong_matmuls(alike: Sequence[DeviceResult], right: int) -> list[Finding]:
 
 
 def slow_matmuls(alike: Sequence[DeviceResult], platform: str) -> list[Finding]:
-    if platform == "cpu":  # a process's devices are the same cores, so its best stands for them all
-        slowest_first = sorted(alike, key=lambda result: -result.seconds)
-        alike = list({result.host: result._replace(device=0) for result in slowest_first}.values())
     usual = statistics.median_low(result.seconds for result in alike)
     findings = []
     for result in sorted(alike, key=lambda result: -result.seconds):

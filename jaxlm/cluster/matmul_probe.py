@@ -74,5 +74,7 @@ def time_matmul(device: jax.Device) -> Timing:
     return Timing(min(seconds) / len(problem.signs), sorted(found))
 
 
-def local_devices(devices: Sequence[jax.Device]) -> list[jax.Device]:
-    return [device for device in devices if device.process_index == jax.process_index()]
+def devices_to_time(devices: Sequence[jax.Device]) -> list[jax.Device]:
+    """This process's. A CPU's devices are all the same cores, so one stands for them."""
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    return own[:1] if own[0].platform == "cpu" else own

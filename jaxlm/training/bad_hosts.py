@@ -13,15 +13,19 @@ NAMED = 8  # findings of one check
 WAY_OUT = "Start the run again without that host, as with sbatch --exclude, and have it looked at."
 
 
+def has_devices_to_check(plan: RunPlan) -> bool:
+    """One CPU has nothing to be compared with."""
+    return plan.hardware.platform != "cpu" or plan.peers.count > 1
+
+
 def check_devices(plan: RunPlan, step: int, recorder: Recorder) -> None:
     """Every process calls it. Other bits end the run."""
     peers = plan.peers
-    is_cpu = plan.hardware.platform == "cpu"
-    if is_cpu and len(plan.devices) == 1:
+    if not has_devices_to_check(plan):
         return
     hosts = all_hosts(peers)
     report_findings(plan, step, recorder, check_matmuls(plan.devices, hosts, peers))
-    if len(plan.devices) == 1 or (is_cpu and peers.count == 1):
+    if len(plan.devices) == 1:
         return
     whole = gather_all_reduce(plan.devices, [range(peers.count)], peers)[0]
     is_slow = peers.count > 1 and report_bandwidth(plan, step, recorder, whole.gb_per_second)

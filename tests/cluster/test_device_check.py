@@ -1,16 +1,19 @@
 """The search for a bad device or host. Faults are planted in one of several real processes on loopback."""
 
+import re
 import socket
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks.processes import Trainers
 from jaxlm.cluster.all_reduce_probe import AllReduce, rounds_of_pairs, time_all_reduce
 from jaxlm.cluster.device_check import DeviceResult, Host, slow_matmuls, wrong_matmuls
-from jaxlm.cluster.matmul_probe import checksum_of, problem_and_checksum, time_matmul
+from jaxlm.cluster.matmul_probe import GPU_OPTIONS, checksum_of, checksums, problem_and_checksum, time_matmul
 from jaxlm.main import run_command
+from jaxlm.plan.compile import WITHOUT_LIBRARIES, described_devices
 from jaxlm.training.hooks.stragglers import OwnTime, lagging_hosts
 from tests.helpers import flags, long_but_for, rows
 
@@ -77,7 +80,7 @@ def test_a_device_gives_the_checksum_of_numpys_product_and_any_flipped_bit_chang
 
 
 @pytest.mark.parametrize(
-    ("checksums", "blamed"),
+    ("found", "blamed"),
     [
         ([[7], [7], [7]], []),
         ([[7], [8], [7]], [1]),
@@ -88,17 +91,16 @@ def test_a_device_gives_the_checksum_of_numpys_product_and_any_flipped_bit_chang
         ([[8], [8]], []),
     ],
 )
-def test_a_device_is_blamed_for_other_bits_unless_all_agree(checksums, blamed):
-    results = [DeviceResult(HOSTS[0], device, "H100", 1.0, each) for device, each in enumerate(checksums)]
+def test_a_device_is_blamed_for_other_bits_unless_all_agree(found, blamed):
+    results = [DeviceResult(HOSTS[0], device, "H100", 1.0, each) for device, each in enumerate(found)]
     assert [finding.details["device"] for finding in wrong_matmuls(results, right=7)] == blamed
 
 
-def test_one_slow_gpu_is_named_but_not_one_of_a_cpus_devices():
+def test_one_slow_gpu_is_named_against_the_median():
     seconds = {(0, 0): 1.0, (0, 1): 1.1, (1, 0): 0.98, (1, 1): 4.0}
     results = [DeviceResult(HOSTS[host], device, "", x, [7]) for (host, device), x in seconds.items()]
     (finding,) = slow_matmuls(results, "gpu")
     assert finding.text == "On device 1 of node1 (process 1), a matmul takes 4.00 times the usual time."
-    assert slow_matmuls(results, "cpu") == []
 
 
 @pytest.mark.parametrize("count", [3, 4, 5, 256])
@@ -110,6 +112,17 @@ def test_each_host_is_paired_with_two_others(count):
             for index in group:
                 partners[index] |= set(group) - {index}
     assert {len(each) for each in partners.values()} == {2}
+
+
+@pytest.mark.h100
+def test_on_an_h100_each_turn_of_the_timed_loop_is_one_matmul_into_fp32():
+    sharding = NamedSharding(Mesh(described_devices(1), "device"), PartitionSpec())
+    problem = problem_and_checksum("gpu")[0]
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), problem)
+    compiled = jax.jit(checksums).lower(shapes).compile(GPU_OPTIONS | WITHOUT_LIBRARIES)
+    loop = compiled.as_text().partition("\nENTRY")[0]
+    assert len(re.findall(r"f32\[4096,4096\].* custom-call\(.*__cublas", loop)) == 1
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**28
 
 
 def test_an_all_reduce_on_sound_devices_is_right():

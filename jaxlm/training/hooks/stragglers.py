@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxlm.cluster.device_check import Finding, Host, all_hosts, check_matmuls
 from jaxlm.step.state import TrainState
-from jaxlm.training.bad_hosts import report_findings
+from jaxlm.training.bad_hosts import has_devices_to_check, report_findings
 from jaxlm.training.hooks.base import Hook, Metrics
 
 FEWEST_STEPS = 10  # between two comparisons
@@ -72,9 +72,8 @@ class Stragglers(Hook):
         stop = self.control.stop
         if stop and stop.kind in ("interrupted", "failed"):  # a scheduler's grace time is for the save
             return False
-        is_one_cpu = self.plan.hardware.platform == "cpu" and self.plan.peers.count == 1
         is_pause = step in (self.control.saved_step, self.plan.last_step)
-        return is_pause and not is_one_cpu and step - self.first_step + 1 >= FEWEST_STEPS
+        return is_pause and has_devices_to_check(self.plan) and step - self.first_step + 1 >= FEWEST_STEPS
 
     def compare(self, step: int) -> None:
         peers = self.plan.peers
