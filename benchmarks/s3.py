@@ -71,8 +71,8 @@ class Line:
             threading.Thread(target=self.carry, args=(server, client, False), daemon=True).start()
 
     def carry(self, source: socket.socket, sink: socket.socket, is_upward: bool) -> None:
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while chunk := source.recv(2**14):
                 if is_upward:
                     self.note(chunk)
