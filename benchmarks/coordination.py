@@ -51,6 +51,7 @@ Runtime.barrier = counted(Runtime.barrier)
 def overhead(folder: Path, count: int, steps: int = STEPS) -> dict[str, Any]:
     """The mean over the steps before the last, in the process that spent the most."""
     command = [*flags(steps), "--config.checkpoint.every=0", "--config.cluster.start_timeout=120"]
+    command.append("--config.cluster.peer_timeout=120")
     run = Trainers(folder / "run", command, count, prelude=dict.fromkeys(range(count), TIMES_COORDINATION))
     if set(run.wait(900)) != {0}:
         sys.exit(run.said())

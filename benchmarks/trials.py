@@ -29,7 +29,7 @@ SETTINGS = {
     "guards": dict(window=5, spike_factor=1.05, plateau_patience=4, plateau_factor=0.9),  # they act, and have state
     "checkpoint": dict(every=3, keep=1),
     "eval": dict(every=0),
-    "cluster": dict(start_timeout=10),  # how long the survivor waits for a process that was killed before it joined
+    "cluster": dict(start_timeout=10, peer_timeout=30),  # the longest that a survivor waits
 }
 STEPS_FOR_A_KILL = 5
 

@@ -61,6 +61,7 @@ class Peers:
         return self.all_gather(work() if self.is_first else None)[0]
 
     def heartbeat(self) -> None:
+        """Says that this process is getting on, which counts for all. It waits for nobody."""
         heartbeat()
 
     def end_all(self, cause: str, status: int, details: str = "") -> NoReturn:

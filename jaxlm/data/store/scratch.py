@@ -20,6 +20,8 @@ from pathlib import Path
 
 import psutil
 
+from jaxlm.base.heartbeat import heartbeat
+
 log = logging.getLogger("jaxlm")
 
 HEARTBEAT_SECONDS = 1.0
@@ -47,10 +49,10 @@ def has_ended(builder: Path) -> bool:
         return isinstance(error, psutil.NoSuchProcess)
 
 
-def heartbeat_of(builder: Path) -> bytes:
-    """The file's content, since NFS serves its times from a cache."""
+def content_of(file: Path) -> bytes:
+    """It tells of a change better than the file's times, which NFS serves from a cache."""
     with contextlib.suppress(OSError):
-        return (builder / "heartbeat").read_bytes()
+        return file.read_bytes()
     return b""
 
 
@@ -86,16 +88,21 @@ class Scratch:
     def take_over(self, builder: Path) -> bool:
         """Waits until that builder has finished or stopped, and takes its folder if it is still there."""
         began = heard_at = time.monotonic()
-        heard = heartbeat_of(builder)
+        heard = content_of(builder / "heartbeat")
+        progress = content_of(builder / PROGRESS)
         has_said = False
         while not has_ended(builder) and time.monotonic() - heard_at < self.patience:
             time.sleep(min(0.02 + (time.monotonic() - began) / 10, LONGEST_PAUSE))
             if builder not in self.other_builders():
                 return False
-            heartbeat = heartbeat_of(builder)
-            if heartbeat != heard:
-                heard = heartbeat
+            beat = content_of(builder / "heartbeat")
+            if beat != heard:
+                heard = beat
                 heard_at = time.monotonic()
+            before = progress
+            progress = content_of(builder / PROGRESS)
+            if progress != before:
+                heartbeat()  # for this run's watchdog, since the builder may be another run's
             if not has_said and time.monotonic() - began > 5:
                 log.warning(f"Waiting for another process, which is tokenizing into {builder}.")
                 has_said = True
