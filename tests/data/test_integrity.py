@@ -1,7 +1,6 @@
 """Damaged tokens are never given out: the cache is made again, and prepared data is refused."""
 
 import json
-import logging
 import os
 import shutil
 from pathlib import Path
@@ -86,13 +85,15 @@ def test_a_cache_with_any_file_damaged_in_any_way_is_made_again(chats, suffix, d
 
 
 @pytest.mark.parametrize("damage", ["rot", "cut"])
-def test_damage_to_a_cache_that_is_open_is_mended_in_the_read(chats, damage, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("jaxlm"), "propagate", True)
+def test_damage_to_a_cache_that_is_open_is_mended_in_the_read(chats, damage, monkeypatch):
     shard, on_another_host = prepared(chats), prepared(chats)
     right = contents(shard)
+    builds = []
+    tokenize = Preparation.tokenize
+    monkeypatch.setattr(Preparation, "tokenize", lambda *args: (builds.append(args), tokenize(*args))[1])
     DAMAGE[damage](Path(f"{shard.prefix}.bin"))
     assert contents(shard) == contents(on_another_host) == right
-    assert caplog.text.count("are made again") == 1
+    assert len(builds) == 1
 
 
 def test_a_changed_end_token_in_the_note_is_found(corpus):
