@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.base.errors import ConfigError, RunError
-from jaxlm.base.paths import sync, write_whole
+from jaxlm.base.paths import sync
 from jaxlm.base.threads import in_background
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import (
@@ -156,11 +156,13 @@ class Mirror:
     def download_run_files(self, replace: bool) -> None:
         with self.remote.named_failures():
             for name in RUN_FILES:
-                is_wanted = replace or not (self.workdir / name).exists()
-                content = self.remote.read(name) if is_wanted else None
-                if content is not None:
-                    (self.workdir / name).parent.mkdir(exist_ok=True)
-                    write_whole(self.workdir / name, content)
+                file = self.workdir / name
+                if (replace or not file.exists()) and self.remote.size(name) is not None:
+                    file.parent.mkdir(exist_ok=True)
+                    partial = file.with_name(f".{file.name}.fetched")
+                    self.remote.download(name, partial, self.peers.heartbeat)
+                    sync(partial)
+                    partial.replace(file)
 
     def upload_run_files(self) -> None:
         with self.remote.named_failures():
@@ -170,7 +172,7 @@ class Mirror:
                     continue
                 stamp = file.stat().st_mtime_ns
                 if self.sent.get(name) != stamp:
-                    self.remote.write(name, file.read_bytes())
+                    self.remote.stream(name, file)
                     self.sent[name] = stamp
 
     def upload(self, step: int, manifest: Manifest) -> None:

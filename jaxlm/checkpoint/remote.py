@@ -102,6 +102,15 @@ class Remote:
     def upload(self, name: str, file: Path) -> None:
         self.put(name, lambda path: self.fs.put_file(str(file), path, callback=AfterEachChunk(self.count_chunk)))
 
+    def stream(self, name: str, file: Path) -> None:
+        """For a file that may be large, and grow meanwhile, as the log does."""
+
+        def write_to(path: str) -> None:
+            with file.open("rb") as source, self.fs.open(path, "wb") as target:
+                shutil.copyfileobj(source, target)
+
+        self.put(name, write_to)
+
     def write(self, name: str, content: bytes) -> None:
         self.put(name, lambda path: self.fs.pipe_file(path, content))
 
