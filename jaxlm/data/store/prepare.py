@@ -21,6 +21,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxlm.base.errors import DataError, RunError, is_transient, unless_transient
+from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.formats.readers import Reader
@@ -194,6 +195,7 @@ class Preparation:
             for done.file, done.parts, bytes_read, future in read_ahead(work, IN_FLIGHT):
                 append(future.result(), outputs, done)
                 show(bytes_read, done.tokens)
+                heartbeat()  # a damaged cache is made again between two steps
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     for output in outputs.values():
                         output.flush()
