@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> None:
     requests = args.stop_requests
     roll_call = RollCall(place, hosts, config, workdir)
     with roll_call.attending() as place:
-        with join_cluster(place, config.cluster, workdir) as peers, roll_call.reporting_failure():
+        with join_cluster(place, config.cluster, workdir) as peers, roll_call.retry_if_more_may_fit():
+            peers.ending.before_exit = roll_call.report_end
             if peers.count > 1:  # the others must hear of it
                 requests.exit_early = lambda: peers.end_all(f"Process {peers.index} {EARLY_STOP}", os.EX_TEMPFAIL)
             outcome = train(config, workdir, peers, requests)

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -23,6 +24,7 @@ ANSWER_SECONDS = 3.0
 LIVENESS_SECONDS = 1.0  # between two questions about who is alive
 LEAVING_SECONDS = 0.3
 POLL_SECONDS = 0.05
+SHOWN_CALLS = 8
 
 
 class Alarm(NamedTuple):
@@ -37,6 +39,8 @@ class Ending:
     def __init__(self, position: Callable[[], list[int]]) -> None:
         self.runtime: Runtime | None = None
         self.position = position
+        self.main_thread = threading.get_ident()
+        self.before_exit: Callable[[int], object] = lambda _status: None
         self.details = ""  # of its own failure, to show unless another's death explains it
         self.verdict: Alarm | None = None
         self.is_alarmed = threading.Event()
@@ -50,7 +54,8 @@ class Ending:
 
     def end_all(self, alarm: Alarm, details: str = "") -> NoReturn:
         """From any thread, since the main one may be waiting in a collective. The first alarm is the one told."""
-        self.details = self.details or details
+        if not self.is_alarmed.is_set():  # after that, a failure here comes from the others' leaving
+            self.details = self.details or details
         runtime = self.runtime
         if runtime is None:
             self.exit(alarm)
@@ -91,7 +96,7 @@ class Ending:
             least = min(positions.values())
             behind = silent or [index for index in runtime.everyone if positions[index] == least]
             if behind != runtime.everyone:
-                return Alarm(f"{alarm.cause} {some(map(runtime.name, behind))} fell behind.")
+                return alarm._replace(cause=f"{alarm.cause} {some(map(runtime.name, behind))} fell behind.")
         elif silent and alarm.status != os.EX_TEMPFAIL:
             self.details = ""
             found = silence(runtime, silent)
@@ -125,6 +130,11 @@ class Ending:
 
     def exit(self, alarm: Alarm) -> NoReturn:
         self.exiting.acquire()
+        with contextlib.suppress(Exception):
+            in_background(lambda: self.before_exit(alarm.status)).result(ANSWER_SECONDS)
+        if alarm.is_stall:
+            calls = traceback.format_stack(sys._current_frames().get(self.main_thread), limit=SHOWN_CALLS)
+            self.details = f"This process waits here:\n{''.join(calls)}"
         opening = "" if alarm.status == os.EX_TEMPFAIL else "Error: "
         say_and_exit(f"{self.details}{opening}{alarm.cause}", alarm.status)
 

@@ -98,12 +98,14 @@ class RollCall:
             yield Place(first["host"], first["port"], len(members), members.index(own)) if members[1:] else None
         self.report_end(0)
 
+    def retry_if_more_may_fit(self) -> contextlib.AbstractContextManager[None]:
+        return self.hosts.retry_if_more_may_fit(self.present) if self.hosts else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def reporting_failure(self) -> Iterator[None]:
-        """Tells the spares of a failure. It goes inside `join_cluster` too, which may end the process at once."""
+        """Tells the spares of a failure. One that ends several processes at once does not come by here."""
         try:
-            with self.hosts.retry_if_more_may_fit(self.present) if self.hosts else contextlib.nullcontext():
-                yield
+            yield
         except Interrupted:
             self.report_end(os.EX_TEMPFAIL)
             raise

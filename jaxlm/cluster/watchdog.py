@@ -3,21 +3,19 @@
 import contextlib
 import faulthandler
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 
 import jax
 import psutil
 
 from jaxlm.base.heartbeat import heartbeat, latest_heartbeat
+from jaxlm.cluster.compiling import is_compiling
 from jaxlm.cluster.ending import ANSWER_SECONDS, Alarm
 from jaxlm.cluster.peers import Peers
 
 LONGEST_TICK = 5.0  # seconds
-SHOWN_CALLS = 8
 BUSY_CPU_SHARE = 0.05
 BUSY_BYTES_PER_SECOND = 100_000
 
@@ -25,19 +23,20 @@ BUSY_BYTES_PER_SECOND = 100_000
 def work_done() -> float:
     """By this process and its children, in seconds that they would take at the least pace that counts as busy."""
     process = psutil.Process()
-    seconds = 0.0
+    cpu_seconds = time.process_time() - time.thread_time()  # the caller's own looking is no work
+    written = 0
     for each in (process, *process.children(recursive=True)):
         with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # it has ended, or the system lacks a count
-            seconds += sum(each.cpu_times()[:4]) / BUSY_CPU_SHARE
-            seconds += each.io_counters().write_chars / BUSY_BYTES_PER_SECOND
-    return seconds
+            cpu_seconds += sum(each.cpu_times()[:4]) if each is not process else 0
+            written += each.io_counters().write_chars
+    return cpu_seconds / BUSY_CPU_SHARE + written / BUSY_BYTES_PER_SECOND
 
 
 class Watchdog:
-    """While steps are taken only a `heartbeat` is progress, since a collective that hangs keeps a core busy.
+    """Among the steps only a `heartbeat` or a compile is progress, since a collective that hangs keeps a core busy.
 
-    Before and after them, where one compile or download may take an hour, any work is. Progress in one process counts
-    for all, as the others may be waiting for it.
+    Before and after them, where a download may take an hour, any work is. Progress in one process counts for all, as
+    the others may be waiting for it.
     """
 
     def __init__(self, peers: Peers, timeout: float) -> None:
@@ -46,7 +45,6 @@ class Watchdog:
         self.tick = min(timeout / 5, LONGEST_TICK)
         self.is_strict = False
         self.closing = threading.Event()
-        self.watched = threading.get_ident()
 
     @contextlib.contextmanager
     def strict(self) -> Iterator[None]:
@@ -59,6 +57,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        self.set_backstop()
         thread = threading.Thread(target=self.watch, daemon=True)
         thread.start()
         try:
@@ -79,13 +78,14 @@ class Watchdog:
                 return
             before = beat, work, shared
             beat = latest_heartbeat()
-            work = work if self.is_strict else work_done()
-            has_moved = beat != before[0] or work - before[1] > self.tick
+            has_moved = beat != before[0]
+            if not has_moved:  # it reads a file for each process of the host
+                work = work_done()
+                has_moved = work - before[1] > self.tick and (is_compiling() or not self.is_strict)
             shared = self.share(has_moved)
             idle_ticks = 0 if has_moved or shared != before[2] else idle_ticks + 1
         cause = f"The run has made no progress for {self.timeout:g} s (cluster.stall_timeout)."
-        calls = "".join(traceback.format_stack(sys._current_frames()[self.watched], limit=SHOWN_CALLS))
-        self.peers.ending.end_all(Alarm(cause, is_stall=True), f"This process waits here:\n{calls}")
+        self.peers.ending.end_all(Alarm(cause, is_stall=True))
 
     def set_backstop(self) -> None:
         """A read of a mapped file may hang with Python's lock held. This timer needs none, and exits with 1."""

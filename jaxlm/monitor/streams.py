@@ -1,14 +1,16 @@
-"""Lets a run outlive its console: a pipe whose reader has left, a full disk, a terminal that has hung up."""
+"""Lets a run outlive its console: a pipe that nobody reads, a full disk, a terminal that has hung up."""
 
 import contextlib
 import io
 import os
+import select
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 STANDARD_OUTPUT = 1
 STANDARD_ERROR = 2
+PATIENCE_SECONDS = 5.0  # with a console that takes nothing
 
 
 def fill_closed_descriptors() -> None:
@@ -33,18 +35,25 @@ def lossy_write(file: io.FileIO) -> Callable[[Any], int]:
     """The file's `write`, which drops what it cannot take. Each call tries again, since a full disk may get room."""
     write = file.write
     has_warned = False
+    patience = PATIENCE_SECONDS
 
     def write_or_drop(data: Any) -> int:
-        nonlocal has_warned
+        nonlocal has_warned, patience
+        left = memoryview(data)
         try:
-            return write(data) or len(data)  # None, from a full pipe that does not block
+            while left:
+                if not select.select([], [file], [], patience)[1]:  # nobody reads it, as under `less` or after Ctrl-S
+                    patience = 0
+                    break
+                patience = PATIENCE_SECONDS
+                left = left[write(left[: select.PIPE_BUF]) or 0 :]  # more might block
         except OSError as error:
             if not has_warned and file.fileno() == STANDARD_OUTPUT:
                 has_warned = True
                 warning = f"Warning: Cannot print ({error.strerror}). The run goes on, and metrics.jsonl records it.\n"
                 with contextlib.suppress(OSError):
                     os.write(STANDARD_ERROR, warning.encode())
-            return len(data)
+        return len(data)
 
     return write_or_drop
 

@@ -95,7 +95,8 @@ def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled, watc
     if plan.mirror:
         plan.mirror.start()
     user_hooks = UserHooks(context)
-    user_hooks.on_start()
+    with watchdog.strict():
+        user_hooks.on_start()
     try:
         with watchdog.strict():
             step, state = take_steps_with_rollbacks(context, train_step, make_hooks(context, user_hooks))
@@ -113,7 +114,8 @@ def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled, watc
 def report_end(context: LoopContext, step: int) -> Outcome:
     stop = context.control.stop
     recorder = context.recorder
-    if stop is None or (step == context.plan.config.train.steps and not stop.failure):
+    is_finished = step == context.plan.config.train.steps and context.run_state.unevaluated is None
+    if stop is None or (is_finished and not stop.failure):
         log.info(f"Finished {step:,} steps. The run is in {context.plan.workdir}.")
         return Outcome(recorder.latest)
     recorder.event(step, "stop", f"Saved and stopped at step {step:,}: {stop.reason}.", reason=stop.reason)

@@ -21,6 +21,15 @@ from jaxlm.data.sampling import batches
 from jaxlm.data.sampling import held_out
 batches.stack = lambda samples, rows, like, plain=batches.stack: print("rows", len(samples)) or plain(samples, rows)
 """
+FAILS_ON_ITS_DATA = """
+from jaxlm.base.errors import DataError
+from jaxlm.data.sampling.batches import TrainingBatches
+def batch(self, step, rows, plain=TrainingBatches.batch):
+    if step == 3:
+        raise DataError("A bad row.")
+    return plain(self, step, rows)
+TrainingBatches.batch = batch
+"""
 
 
 def is_training(run):
@@ -127,6 +136,14 @@ def test_a_port_in_use_and_other_code_are_refused(tmp_path):
     prelude = f"from jaxlm.cluster import hosts; hosts.__file__ = {str(edited / 'cluster/hosts.py')!r}"
     run = Trainers(tmp_path / "run", ENDLESS, 2, prelude={1: prelude})
     assert (run.wait(), "disagree: the code of jaxlm" in run.said()) == ([2, 2], True), run.said()
+
+
+@pytest.mark.long
+def test_a_fault_in_another_process_is_one_message_in_all_and_a_spare_gets_its_status(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLM_ATTEMPT", "1")
+    run = Trainers(tmp_path / "run", [*ENDLESS, "--min_processes=2"], 3, prelude={1: FAILS_ON_ITS_DATA})
+    assert run.wait(90) == [2, 2, 2]
+    assert all("bad row" in run.said(i) and "Traceback" not in run.said(i) for i in (0, 1)), run.said()
 
 
 @pytest.mark.slow

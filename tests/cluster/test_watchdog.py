@@ -53,10 +53,11 @@ def watched(code):
 def test_only_what_makes_no_progress_is_ended():
     stalled = "Error: The run has made no progress for 0.5 s (cluster.stall_timeout)."
     cases = {
-        "time.sleep(60)": stalled,
-        "with dog.strict(): spin(60)": stalled,  # as a collective does
-        "ctypes.PyDLL(None).sleep(60)": "Timeout",  # with Python's lock held
+        "time.sleep(40)": stalled,
+        "with dog.strict(): spin(40)": stalled,  # as a collective does
+        "ctypes.PyDLL(None).sleep(40)": "Timeout",  # with Python's lock held
         "spin(2)": None,
+        "with dog.strict(): watchdog.jax.jit(lambda: spin(2)).lower()": None,
         "with dog.strict(): beat(20)": None,
     }
     for code, process in {code: watched(code) for code in cases}.items():
@@ -83,7 +84,7 @@ def test_a_process_that_hangs_on_its_data_ends_the_run_and_is_named(count, step,
     run = Trainers(tmp_path / "run", command, count, prelude={count - 1: HANGS_ON_ITS_DATA.format(step)})
     assert run.wait() == [1] * count
     message = "(cluster.stall_timeout)." + " Process 1 on" * (count > 1)
-    assert all(message in run.said(i) for i in range(count)), run.said()
+    assert all(message in run.said(i) and "waits here" in run.said(i) for i in range(count)), run.said()
 
 
 @pytest.mark.long

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -58,6 +59,25 @@ def test_a_step_is_saved_before_its_tasks_and_a_resume_scores_them(changes, last
     assert run["history"]["best_step"] and "unevaluated" not in run
     assert [row["step"] for row in rows(tmp_path / "run", "tasks/choose/acc")] == list(range(3, last + 1, 3))
     assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, last + 1))
+
+
+class Signals:
+    def after_step(self, step, state, metrics):
+        if step == 3:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("train", long_but_for([dict(steps=3), dict(stop_at=3)], 0))
+def test_a_signal_leaves_the_tasks_to_the_resume(train, tmp_path, capsys):
+    tasks = dict(every=3, tasks="choose", include_path=write_tasks(tmp_path))
+    config = tiny(data=dict(tokenizer="bytes"), model=dict(layers=1), eval=tasks, train=train)
+    with pytest.raises(SystemExit, match="75"):
+        jaxlm.train(config, tmp_path / "run", jaxlm.Components(hooks=[Signals()]))
+    assert not rows(tmp_path / "run", "tasks_seconds")
+    assert "tasks/choose/acc" in jaxlm.train(config, tmp_path / "run")
+    assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2, 3]
+    assert ("Finished" in capsys.readouterr().out) == ("steps" in train)
 
 
 @pytest.mark.parametrize(

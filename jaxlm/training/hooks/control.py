@@ -39,6 +39,10 @@ class Control:
         """It takes effect within two steps, or at this one after `meet_at_this_step`."""
         self.requested.append(stop)
 
+    def stop_for_signal(self) -> Stop | None:
+        received = self.signals.received
+        return Stop(f"it got {received[0]}", "interrupted") if received else None
+
     def meet_at_this_step(self) -> None:
         """Every process must call it, for a reason that all of them know."""
         self.meets_now = True

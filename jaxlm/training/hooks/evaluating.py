@@ -31,8 +31,8 @@ class Evaluating(Hook):
     def after_step(self, step: int, state: TrainState, metrics: Metrics) -> None:
         if self.plan.evaluation and (self.is_due(step, self.config.eval.every) or step in self.stage_edges):
             self.wait_for_metrics()
-            if self.config.eval.tasks:
-                self.saving.before_tasks(step, state)
+            if self.config.eval.tasks and not self.saving.before_tasks(step, state):
+                return
             self.evaluate(step, state)
             self.control.meet_at_this_step()  # a signal may have waited long already
 

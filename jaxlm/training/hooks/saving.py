@@ -9,6 +9,8 @@ from jaxlm.training.hooks.guarding import Guarding
 from jaxlm.training.memory_advice import memory_advice
 from jaxlm.training.records import make_manifest, record_evaluation
 
+MINUTES_AT_RISK = 5  # of unsaved steps, past which a run saves before its tasks
+
 
 class Saving(Hook):
     def __init__(self, context: LoopContext, guarding: Guarding) -> None:
@@ -24,21 +26,30 @@ class Saving(Hook):
             save(self.context, 0, state)
 
     def after_step(self, step: int, state: TrainState, metrics: Metrics) -> None:
-        minutes = self.config.checkpoint.every_minutes
-        is_old = bool(minutes and time.monotonic() - self.saved_at > 60 * minutes)
-        is_wanted = self.control.settle(wants_save=is_old)
+        if self.run_state.unevaluated == step and self.recorder.evaluated_step != step:
+            return  # it is saved, and stops without its tasks
+        is_wanted = self.control.settle(wants_save=self.is_older_than(self.config.checkpoint.every_minutes))
         if self.run_state.unevaluated == step:
             self.finish_early_save(step)
         elif is_wanted or self.control.stop or self.is_best(step) or is_save_due(self.config, step):
             self.save_checked(step, state)
         self.plan.store.check()
 
-    def before_tasks(self, step: int, state: TrainState) -> None:
-        """lm-eval's tasks may take an hour, so a save that is due comes first. A resume from it evaluates again."""
-        self.control.agree()
-        if is_save_due(self.config, step) and not self.ended():
+    def is_older_than(self, minutes: float | None) -> bool:
+        return bool(minutes and time.monotonic() - self.saved_at > 60 * minutes)
+
+    def before_tasks(self, step: int, state: TrainState) -> bool:
+        """lm-eval's tasks may take an hour, so a save comes first. Returns False if they are left to a resume."""
+        saving = self.config.checkpoint
+        if signalled := self.control.stop_for_signal():
+            self.control.request_stop(signalled)
+        is_at_risk = saves_regularly(saving) and self.is_older_than(MINUTES_AT_RISK)
+        is_wanted = self.control.agree(wants_save=is_at_risk or self.is_older_than(saving.every_minutes))
+        stop = self.control.stop
+        if (is_wanted or stop or is_save_due(self.config, step)) and not self.ended():
             self.run_state.unevaluated = step
             self.save_checked(step, state)
+        return not (stop and stop.kind == "interrupted")
 
     def finish_early_save(self, step: int) -> None:
         self.run_state.history.ended = self.ended()

@@ -20,8 +20,9 @@ class Stopping(Hook):
         self.watches_training = watched_metrics(self.config) != watched_evaluation_metrics(self.config)
 
     def before_loop(self, step: int, state: TrainState) -> None:
-        stop = self.has_ended(step, {**self.recorder.latest, "step": step})
-        if stop and self.run_state.unevaluated == step:  # it has just been evaluated
+        stop = self.find_stop(step, {**self.recorder.latest, "step": step})
+        is_passed = stop and stop.kind == "paused" and step != self.plan.last_step  # a resume goes on from those
+        if stop and not is_passed and self.run_state.unevaluated == step:  # it has just been evaluated
             self.control.request_stop(stop)
 
     def before_step(self, step: int, state: TrainState) -> None:
@@ -60,7 +61,7 @@ class Stopping(Hook):
         if step == self.config.train.stop_at:
             return Stop("that is train.stop_at", "paused")
         if signals.received:
-            return Stop(f"it got {signals.received[0]}", "interrupted")
+            return self.control.stop_for_signal()
         if stop.minutes and time.monotonic() - signals.began > 60 * stop.minutes:
             return Stop(f"stop.minutes ({stop.minutes:g}) have passed", "interrupted")
         if stop.every and step % stop.every == 0:
