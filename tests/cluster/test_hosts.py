@@ -63,7 +63,6 @@ def test_two_and_four_processes_match_one_and_resume_from_one_another(corpus, tm
 
 
 @pytest.mark.slow
-@pytest.mark.oldest_jax
 def test_a_signal_to_one_process_stops_all_at_one_step_and_a_users_compile_cache_stays_empty(tmp_path):
     cache = f"import jax; jax.config.update('jax_compilation_cache_dir', {str(tmp_path / 'cache')!r})"
     cache += "; jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)"
@@ -79,7 +78,7 @@ def test_a_signal_to_one_process_stops_all_at_one_step_and_a_users_compile_cache
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "mid_save"),
-    long_but_for([(0, signal.SIGKILL, True), (1, signal.SIGSTOP, True), (1, signal.SIGKILL, True)], 0, 1),
+    long_but_for([(0, signal.SIGKILL, True), (1, signal.SIGSTOP, True), (1, signal.SIGKILL, True)], 0),
 )
 def test_a_dead_or_frozen_peer_ends_the_other_which_names_it(victim, number, mid_save, tmp_path):
     faults = coordination.lost_peer(tmp_path, 2, victim, number, mid_save)["faults"]
@@ -161,7 +160,7 @@ def test_other_data_on_one_host_and_tensor_parallelism_across_hosts_are_refused(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", long_but_for([1, 2], 1))
+@pytest.mark.parametrize("processes", long_but_for([1, 2], 0))
 def test_kills_at_random_moments_change_no_bit(processes, tmp_path):
     assert trials.kills(tmp_path, random.Random(processes), 3, processes)["faults"] == []
 

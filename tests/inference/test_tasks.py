@@ -67,8 +67,8 @@ class Signals:
             signal.raise_signal(signal.SIGUSR1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("train", long_but_for([dict(steps=3), dict(stop_at=3)], 0))
+@pytest.mark.long
+@pytest.mark.parametrize("train", [dict(steps=3), dict(stop_at=3)])
 def test_a_signal_leaves_the_tasks_to_the_resume(train, tmp_path, capsys):
     tasks = dict(every=3, tasks="choose", include_path=write_tasks(tmp_path))
     config = tiny(data=dict(tokenizer="bytes"), model=dict(layers=1), eval=tasks, train=train)
