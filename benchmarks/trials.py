@@ -61,6 +61,9 @@ def kills(folder: Path, rng: random.Random, count: int, processes: int) -> dict[
             time.sleep(rng.uniform(0, 2))
         else:
             run.until(lambda: "tokens/s" in run.said())  # noqa: B023
+            if rng.random() < 0.5:  # or, where saves are slow, all the kills would fall on the same few steps
+                before = set(broken.glob("checkpoints/*[0-9]"))
+                run.until(lambda: set(broken.glob("checkpoints/*[0-9]")) - before)  # noqa: B023
             run.until(lambda: moment == "any" or any(broken.glob("checkpoints/*.partial")))  # noqa: B023
             time.sleep(rng.uniform(0, 0.6 if moment == "any" else 0.15))
         run.signal(rng.randrange(processes), signal.SIGKILL)
