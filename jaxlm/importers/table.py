@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from jaxlm.base.account import Status
@@ -68,8 +69,9 @@ class Framework:
         return {name: row for names, row in self.table.items() for name in names.split()}
 
     def row(self, name: str) -> Row | None:
+        """An exact name wins over a pattern, and an earlier pattern over a later one."""
         name = re.sub(r"\.\d+\.", ".N.", name)
-        wild = (row for each, row in self.rows.items() if each.endswith("*") and name.startswith(each[:-1]))
+        wild = (row for each, row in self.rows.items() if "*" in each and fnmatchcase(name, each))
         return self.rows.get(name) or next(wild, None)
 
 
