@@ -1,4 +1,6 @@
+import http.server
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,38 @@ def corpus(tmp_path_factory):
     from tests.helpers import sentences, write_jsonl
 
     return str(write_jsonl(tmp_path_factory.mktemp("corpus") / "sentences.jsonl", sentences(200)))
+
+
+@pytest.fixture
+def serve_as_hub(tmp_path, monkeypatch):
+    """Points the hub's client, with an empty cache, at a server on the loopback that has the given handler."""
+    from huggingface_hub import constants
+
+    from jaxlm.base.hub_repository import repository
+
+    servers = []
+
+    def serve(handler):
+        server = http.server.HTTPServer(("127.0.0.1", 0), handler)
+        servers.append(server)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        return server
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's own tries
+    yield serve
+    repository.cache_clear()
+    for server in servers:
+        server.shutdown()
+        server.server_close()
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """Finds the files of a Hugging Face model or tokenizer, in a folder or on the hub."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm.base.errors import DataError, errno_of, is_transient
+from jaxlm.base.errors import DataError
+from jaxlm.base.hub_repository import MAIN_FILE, repository
 
-MAIN_FILE = {"tokenizer": "tokenizer.json", "model": "config.json"}
 WAYS_TO_NAME = {
     "tokenizer": "bytes, a hub name, a tokenizer.json or its folder",
     "model": "a run folder, a checkpoint, a Hugging Face folder or a hub name",
@@ -15,7 +16,8 @@ WAYS_TO_NAME = {
 
 def is_local(name: str) -> bool:
     """Whether it is a path, even one that does not exist."""
-    is_spelt_so = name.startswith(("/", ".", "~")) or name.endswith((".json", "/")) or name.count("/") > 1
+    repo = name.partition("@")[0]  # a revision may have slashes, as in refs/pr/3
+    is_spelt_so = name.startswith(("/", ".", "~")) or name.endswith((".json", "/")) or repo.count("/") > 1
     return is_spelt_so or Path(name).exists()
 
 
@@ -32,7 +34,7 @@ def read_json(file: Path) -> dict[str, Any]:
 def find_file(name: str, filename: str, kind: str = "tokenizer") -> Path | None:
     """A file of the tokenizer or the model `name`. A local name is its folder, or a file in that folder."""
     if not is_local(name):
-        return hub_file(name, filename, kind)
+        return repository(name).file(filename, kind)
     path = Path(name).expanduser()
     if not path.exists():
         raise DataError(f"The {kind} {name} does not exist. Give {WAYS_TO_NAME[kind]}.")
@@ -41,38 +43,15 @@ def find_file(name: str, filename: str, kind: str = "tokenizer") -> Path | None:
     return file if file.is_file() else None
 
 
-def hub_file(repo: str, filename: str, kind: str) -> Path | None:
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-
-    def unavailable(reason: str) -> DataError:
-        return DataError(f"The {kind} {repo} cannot be loaded: {reason}.")
-
-    try:
-        # A copy at hand is used without asking the hub, so that a resume needs no network and sees no new revision.
-        cached = try_to_load_from_cache(repo, filename)
-        if cached is not None:  # a path, or the knowledge that the hub has no such file
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repo, filename))
-    except errors.GatedRepoError:
-        raise unavailable("it is gated. Accept its terms on huggingface.co and run `hf auth login`") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        reason = "there is no such file, folder or hub name. Check the spelling, or log in if it is private"
-        raise unavailable(reason) from None
-    except errors.RemoteEntryNotFoundError:
+def commit_of(name: str, kind: str) -> str | None:
+    """The commit that a hub name's files come from. None for a path."""
+    if is_local(name) or name == "bytes":
         return None
-    except Exception as error:  # the hub's, its HTTP client's or the disk's
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        # A mirror answers a plain 404 for a missing file, and offline there is only what the cache holds.
-        is_absent = status == 404 or (constants.HF_HUB_OFFLINE and "safetensors." not in filename)
-        if filename != MAIN_FILE[kind] and is_absent and not is_transient(error):
-            return None
-        if status:
-            answer = f"the hub answered {status}"
-        elif isinstance(error, errors.LocalEntryNotFoundError):
-            answer = "the hub cannot be reached, and the cache lacks it"
-        else:
-            answer = f"the download failed ({str(error)[:300]})"
-            if type(error) in (RuntimeError, OSError) and not errno_of(error):  # Xet's errors, and a wrong size
-                raise unavailable(f"for {filename} {answer}") from ConnectionError(error)
-        advice = "" if is_transient(error) else ". Check the name, or give a local folder"
-        raise unavailable(f"for {filename} {answer}{advice}") from None
+    find_file(name, MAIN_FILE[kind], kind)
+    return repository(name).commit
+
+
+def pin_commits(commits: Mapping[str, str]) -> None:
+    """From now on, each of these hub names stands for that commit."""
+    for name, commit in commits.items():
+        repository(name).commit = commit

@@ -10,6 +10,7 @@ import json
 from pathlib import Path
 
 from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.hub import pin_commits
 from jaxlm.cli.flags import add_components_flag, components_from
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import as_dict
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
     workdir = args.workdir.expanduser().resolve()
     config, record = read_record(workdir)
+    pin_commits(record.get("commits", {}))
     detours = record["history"]["detours"]
     era = next((era for era in record["history"]["earlier"] if 1 <= args.step <= era["until"]), None)
     if era:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxlm.base.errors import ConfigError
+from jaxlm.base.hub import commit_of, pin_commits
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import Manifest
 from jaxlm.checkpoint.mirror import Mirror
@@ -69,6 +70,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     recovery = Recovery(store, mirror)
     checkpoint = recovery.starting_point(config.resume.step)
 
+    commits = settle_commits(config, checkpoint, peers)
     config = apply_init_from(config, store, checkpoint)
     if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
         peers.first(lambda: copy_builtin(workdir))
@@ -118,6 +120,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         component_changes=component_changes.texts if component_changes else [],
         init_from=init_from,
         generation=generation,
+        commits=commits,
         tokenizer=sources.any_tokenizer(),
         evaluation=evaluation,
         first_batch=first_batch,
@@ -172,6 +175,21 @@ def smallest_hardware(devices: Sequence[jax.Device], peers: Peers) -> Hardware:
     """With the least memory of any host's, so that all of them choose alike."""
     hardware = hardware_of(devices)
     return dataclasses.replace(hardware, usable_bytes=min(peers.all_gather(hardware.usable_bytes)))
+
+
+def settle_commits(config: Config, checkpoint: Manifest | None, peers: Peers) -> dict[str, str]:
+    """The commit of each hub name: the one that the run began with, or else the one that process 0 finds."""
+    recorded = (checkpoint or {}).get("commits", {})
+    kinds = {config.data.tokenizer: "tokenizer"}
+    if not checkpoint:  # a run that has saved needs its source no more
+        kinds[config.train.init_from] = "model"
+
+    def find_commits() -> dict[str, str | None]:
+        return {name: commit_of(name, kind) for name, kind in kinds.items() if name and name not in recorded}
+
+    commits = recorded | {name: commit for name, commit in peers.first(find_commits).items() if commit}
+    pin_commits(commits)
+    return commits
 
 
 def apply_init_from(config: Config, store: CheckpointStore, checkpoint: Manifest | None) -> Config:

@@ -21,6 +21,7 @@ def make_manifest(plan: RunPlan, run_state: RunState, step: int) -> Manifest:
         "used": run_state.batches.used(step),
         "history": dataclasses.asdict(run_state.history),
         "generation": plan.generation,
+        "commits": plan.commits,
         "components": plan.components,
     }
 
@@ -43,6 +44,7 @@ def write_run_record(plan: RunPlan, run_state: RunState) -> None:
         "history": dataclasses.asdict(run_state.history),
         "parameters": count_parameters(plan.config),
         "flops_per_token": flops_per_token(plan.config),
+        "commits": plan.commits,
         "components": plan.components,
     }
     write_record(plan.workdir, plan.config, record)

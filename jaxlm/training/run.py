@@ -39,6 +39,7 @@ class RunPlan:
     component_changes: Sequence[str]  # from those of that checkpoint
     init_from: "SavedModel | None"
     generation: Mapping[str, Any]  # that of train.init_from, such as its end tokens
+    commits: Mapping[str, str]  # by hub name
     tokenizer: Tokenizer | None
     evaluation: "Evaluation | None"
     first_batch: HostBatch

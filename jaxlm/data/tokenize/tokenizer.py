@@ -191,7 +191,7 @@ def named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(name: str, eod_token: str | None, _changed: int | None) -> Tokenizer:
+def _load(name: str, eod_token: str | None, _version: tuple[Path, int] | None) -> Tokenizer:
     return HubTokenizer(name, eod_token)
 
 
@@ -200,5 +200,5 @@ def load_tokenizer(name: str, eod_token: str | None = None) -> Tokenizer:
         if eod_token:
             raise ConfigError("data.eod_token cannot be set for the byte tokenizer, whose end token is id 256.")
         return ByteTokenizer()
-    local = find_file(name, "tokenizer.json") if Path(name).expanduser().exists() else None
-    return _load(name, eod_token, local.stat().st_mtime_ns if local else None)
+    file = find_file(name, "tokenizer.json")
+    return _load(name, eod_token, (file, file.stat().st_mtime_ns) if file else None)
