@@ -37,28 +37,33 @@ class Peers:
 
     def all_gather(self, value: Any, channel: str = "main") -> list[Any]:
         """Every process's value, which must suit JSON. Each thread that calls it has a channel of its own."""
+        values = self.exchange({self.index: value}, channel)
+        return [values[index] for index in range(self.count)]
+
+    def barrier(self, channel: str = "main") -> None:
+        self.exchange({}, channel)
+
+    def first(self, work: Callable[[], Result]) -> Result:
+        """Process 0 does the work. All wait for it, and get its result, which must suit JSON."""
+        return self.exchange({0: work()} if self.is_first else {}, "main")[0]
+
+    def exchange(self, own: dict[int, Any], channel: str) -> dict[int, Any]:
+        """What all have given, by process. Each reads every value, so only those with something to say give one."""
         runtime = self.runtime
         if runtime is None:
-            return [value]
+            return own
         self.rounds[channel] += 1
         number = self.rounds[channel]
 
-        def exchange() -> dict[int, Any]:
-            runtime.set(f"{channel}/{number}/{self.index}", value)
+        def meet() -> dict[int, Any]:
+            for index, value in own.items():
+                runtime.set(f"{channel}/{number}/{index}", value)
             runtime.barrier(channel)
             if self.is_first:  # all have read that round, since they have come to this one
                 runtime.delete(f"{channel}/{number - 1}")
             return runtime.by_process(f"{channel}/{number}")
 
-        values = in_background(exchange).result()
-        return [values[index] for index in range(self.count)]
-
-    def barrier(self, channel: str = "main") -> None:
-        self.all_gather(None, channel)
-
-    def first(self, work: Callable[[], Result]) -> Result:
-        """Process 0 does the work. All wait for it, and get its result, which must suit JSON."""
-        return self.all_gather(work() if self.is_first else None)[0]
+        return in_background(meet).result()
 
     def heartbeat(self) -> None:
         """Says that this process is getting on, which counts for all. It waits for nobody."""
