@@ -116,7 +116,7 @@ def tokenizer_copy(checkpoint: Path, manifest: Manifest) -> Path | None:
 
 def from_checkpoint(checkpoint: OpenCheckpoint) -> SavedModel:
     def weights() -> Weights:
-        from jaxlm.checkpoint.store import StoredWeights  # Orbax takes seconds to import
+        from jaxlm.checkpoint.stored_weights import StoredWeights  # Orbax takes seconds to import
 
         checkpoint.verify_once()
         return StoredWeights(checkpoint)

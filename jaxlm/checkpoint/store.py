@@ -13,14 +13,13 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 
 from jaxlm.base.errors import DataError, RunError, some
 from jaxlm.base.paths import sync
@@ -38,9 +37,9 @@ from jaxlm.checkpoint.integrity import (
 )
 from jaxlm.checkpoint.names import PARAMS, by_stored_name, stored_names, unmatched
 from jaxlm.checkpoint.orbax_errors import hide_repeated_failures, reason_for
-from jaxlm.checkpoint.reading import OpenCheckpoint, Pruned
 from jaxlm.checkpoint.retention import kept_steps, may_prune, weights_only_steps
 from jaxlm.checkpoint.sharing import balanced_shares, work_together
+from jaxlm.checkpoint.stored_weights import stored_shapes, unreadable
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.schema import CheckpointConfig
 from jaxlm.model.params import Params
@@ -79,10 +78,6 @@ def own_copy(x: jax.Array) -> jax.Array:
     """Through NumPy: `jnp.copy` compiles, and `may_alias=False` fails across hosts and on a CPU's offloaded output."""
     copies = [jax.device_put(np.array(shard.data), shard.data.sharding) for shard in x.addressable_shards]
     return jax.make_array_from_single_device_arrays(x.shape, x.sharding, copies)
-
-
-def unreadable(checkpoint: Path, error: Exception) -> DataError:
-    return DataError(f"The checkpoint {checkpoint} cannot be read: {reason_for(error)}")
 
 
 def checkpointer(peers: Peers, reading_gb: int | None = None) -> ocp.AsyncCheckpointer:
@@ -126,12 +121,6 @@ def gigabytes_in_flight(arrays: Arrays) -> int:
     return max(x.size * x.dtype.itemsize for x in arrays.values()) // 10**9 + 1
 
 
-def stored_shapes(checkpoint: Path, part: str) -> dict[str, jax.ShapeDtypeStruct]:
-    """From Orbax's metadata. No array is read."""
-    arrays = ocp.PyTreeCheckpointHandler().metadata(epath.Path(checkpoint / "state" / part)).tree
-    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-
-
 def as_stored(x: Any) -> jax.ShapeDtypeStruct:
     """Orbax stores a random key as its bits."""
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(x.shape, x.dtype)) if is_random_key(x) else x
@@ -157,38 +146,6 @@ def as_state(arrays: Arrays, abstract_state: Any) -> Any:
         leaves.append(own_copy(arrays[name]) if name in used else arrays[name])
         used.add(name)
     return jax.tree.unflatten(jax.tree.structure(abstract_state), leaves)
-
-
-class StoredWeights:
-    """A checkpoint's parameters alone, on the host."""
-
-    def __init__(self, checkpoint: OpenCheckpoint) -> None:
-        self.checkpoint = checkpoint
-        hide_repeated_failures()
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[Path]:
-        with self.checkpoint.as_folder() as folder:
-            try:
-                yield folder
-            except Exception as error:  # Orbax passes on whatever its storage layer raises
-                if self.checkpoint.is_replaced():  # NFS keeps no file open for another host
-                    raise Pruned(self.checkpoint.path) from error
-                raise unreadable(self.checkpoint.path, error) from error
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        with self.reading() as folder:
-            return {name.removeprefix(PARAMS): x.shape for name, x in stored_shapes(folder, WEIGHTS).items()}
-
-    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-        handler = ocp.PyTreeCheckpointHandler()
-        with self.reading() as folder:
-            for name in names:
-                wanted = {PARAMS + name: ocp.RestoreArgs(restore_type=np.ndarray)}
-                request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
-                (value,) = handler.restore(epath.Path(folder / "state" / WEIGHTS), args=request).values()
-                self.checkpoint.peers.heartbeat()
-                yield name, value
 
 
 class CheckpointStore:

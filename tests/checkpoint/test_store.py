@@ -17,7 +17,8 @@ from jaxlm.checkpoint.integrity import has_optimizer, read_manifest, verify_chec
 from jaxlm.checkpoint.names import by_stored_name
 from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.retention import is_save_due
-from jaxlm.checkpoint.store import CheckpointStore, StoredWeights
+from jaxlm.checkpoint.store import CheckpointStore
+from jaxlm.checkpoint.stored_weights import StoredWeights
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import CheckpointConfig
 from jaxlm.step.state import StepPlan
