@@ -88,6 +88,10 @@ class Recipe:
             raise ConfigError(f"{entry} must be {KIND_NAMES[kind]}. Write its value there.")
         return value
 
+    def get(self, name: str, default: Any) -> Any:
+        """For a key whose default depends on other keys."""
+        return self[name] if name in self.entries else default
+
     def first_given(self, *names: str) -> str | None:
         """The first of these keys whose value is neither unset, false nor 0."""
         return next((name for name in names if self[name]), None)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.schema.keys import REQUIRED, Need, only_with, setting
+from jaxlm.config.schema.keys import REQUIRED, Need, only_with, section, setting
 
 ScheduleKind = Literal["cosine", "linear", "constant", "wsd", "inverse_sqrt", "linear_floored"]
 
-WITH_ADAM = ("adamw", "lamb", "adamh", "muon")
+WITH_ADAM = ("adamw", "adam", "lamb", "adamh", "muon")
 
 DECAYS = Need(lambda config: config.stages or config.schedule.kind != "constant", import_note="The rate is constant.")
 DECAYS_TO_FLOOR = Need(
@@ -27,8 +27,28 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Muon:
+    scale: Literal["spectral", "shape_scaling", "unit_rms_norm"] = setting(
+        "spectral", "An update is multiplied by the root of: the larger side; max(1, out / in); out / in."
+    )
+    factor: float = setting(0.2, "And by this. With `spectral`, 0.2 gives the size of an Adam update.", above=0)
+    nesterov: bool = setting(True, "Use Nesterov's momentum.")
+    steps: int = setting(5, "Newton-Schulz steps.", low=1, below=100)
+    coefficients: Literal["simple", "quintic"] = setting(
+        "simple", "Of those steps: one polynomial for all, or Megatron's five in turn."
+    )
+    matrices: Literal["blocks", "with_routers", "megatron"] = setting(
+        "blocks",
+        "What Muon updates. `megatron`: also routers and position tables, and gate and up as one matrix.",
+        resume="model",
+    )
+
+
+@dataclass(frozen=True)
 class OptimizerConfig:
-    name: Literal["adamw", "sgd", "lamb", "adamh", "muon"] = setting("adamw", "The update rule.", resume="model")
+    name: Literal["adamw", "adam", "sgd", "lamb", "adamh", "muon"] = setting(
+        "adamw", "The update rule.", resume="model"
+    )
     lr: float = setting(3e-4, "The peak learning rate.", low=0, resume="schedule")
     adam_lr: float | None = setting(
         None,
@@ -48,13 +68,14 @@ class OptimizerConfig:
     first_moment: Literal["float32", "bfloat16"] = setting(
         "float32", "The type in which the first moment is kept.", resume="model", optimizers=WITH_ADAM
     )
-    weight_decay: float = setting(0.1, "Decoupled weight decay, multiplied by the rate.", low=0)
+    weight_decay: float = setting(0.1, "Multiplied by the rate. `adam` and `sgd` add it to the gradient.", low=0)
     decay_vectors: bool = setting(False, "Decay gains and biases too.")
     clip_norm: float | None = setting(1.0, "Gradient clipping: the largest global norm. None or 0: no clipping.", low=0)
     layer_lr_decay: float = setting(
         1.0, "The head has the full rate; each block below it, then the embedding, has this much of the last.", above=0
     )
     groups: tuple[Group, ...] = setting((), "Parameter groups. The first that matches a parameter wins.")
+    muon: Muon = section(Muon, optimizers=("muon",))
 
 
 @dataclass(frozen=True)

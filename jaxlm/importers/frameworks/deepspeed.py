@@ -47,6 +47,8 @@ ENGINE = {
     f"{PARAMS}betas": into("optimizer.beta1 optimizer.beta2", list, [0.9, 0.999]),
     f"{PARAMS}eps": into("optimizer.eps", float, 1e-8),
     f"{PARAMS}momentum": to("optimizer.momentum"),
+    under(PARAMS, "muon_lr adam_lr"): into("optimizer.lr optimizer.adam_lr", float),
+    f"{PARAMS}ns_method": idle(SPEED),
     f"{PARAMS}amsgrad": to("optimizer.amsgrad"),
     f"{PARAMS}bias_correction": to("optimizer.bias_correction"),
     under(PARAMS, "max_coeff min_coeff"): only(reason="Our LAMB does not bound its trust ratio."),
@@ -165,9 +167,26 @@ def precision(r: Recipe, named: str | None = None, *also: str) -> None:
         )
 
 
+def muon(r: Recipe) -> None:
+    """Its Adam has other defaults than DeepSpeed's Adam, and it decays every weight."""
+    variant = {"muon.scale": "shape_scaling", "muon.factor": 1.0, "muon.matrices": "with_routers"}
+    for ours, value in (variant | {"decay_vectors": True}).items():
+        r.set(f"optimizer.{ours}", value, "optimizer.type")
+    betas = r.get(f"{PARAMS}betas", (0.9, 0.95))
+    for ours, beta in zip(("beta1", "beta2"), betas, strict=True):
+        r.set(f"optimizer.{ours}", beta, f"{PARAMS}betas")
+    r.set("optimizer.eps", r.get(f"{PARAMS}eps", 1e-10), f"{PARAMS}eps")
+    for ours, own, default in (("lr", "muon_lr", 0.02), ("adam_lr", "adam_lr", 3e-4)):
+        name = next((name for name in (f"{SCHEDULER}warmup_max_lr", PARAMS + own, f"{PARAMS}lr") if name in r), None)
+        if name or not is_auto(r, "optimizer.lr"):
+            r.set(f"optimizer.{ours}", r[name] if name else default, name or PARAMS + own)
+
+
 def optimizer(r: Recipe) -> None:
     if name := r.choose("optimizer.type", OPTIMIZERS):
         r.set("optimizer.name", name, "optimizer.type")
+    if name == "muon":
+        return muon(r)
     if name == "lamb":
         r.warn("DeepSpeed's LAMB bounds the trust ratio, and applies it to biases too. Ours does neither.")
     beta1, beta2 = r[f"{PARAMS}betas"]

@@ -22,6 +22,7 @@ class BuiltIn(NamedTuple):
 
 OPTIMIZERS = {
     "adamw": BuiltIn(adamw.adamw),
+    "adam": BuiltIn(adamw.adam),
     "sgd": BuiltIn(sgd.sgd),
     "lamb": BuiltIn(lamb.lamb),
     "adamh": BuiltIn(adamh.adamh, is_clipped_apart=adamh.stays_on_sphere),

@@ -1,4 +1,4 @@
-"""AdamW, and the Adam that LAMB, AdamH and Muon build on."""
+"""AdamW and Adam, and the moments that LAMB, AdamH and Muon build on."""
 
 from typing import Any, NamedTuple
 
@@ -17,6 +17,17 @@ def adamw(
     return optax.chain(
         scale_by_adam(config.optimizer),
         groups.add_decayed_weights(decay_mask),
+        groups.scale_by_learning_rate(learning_rate),
+    )
+
+
+def adam(
+    config: Config, groups: ParamGroups, learning_rate: optax.Schedule, decay_mask: Mask
+) -> optax.GradientTransformation:
+    """As `torch.optim.Adam`: the decay is an L2 penalty, which goes into the moments."""
+    return optax.chain(
+        groups.add_decayed_weights(decay_mask),
+        scale_by_adam(config.optimizer),
         groups.scale_by_learning_rate(learning_rate),
     )
 
