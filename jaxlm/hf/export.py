@@ -23,7 +23,7 @@ from jaxlm.checkpoint.saved import SavedModel, Weights
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.model import DROPOUT_KEYS
 from jaxlm.config.objectives import objective_spec
-from jaxlm.data.tokenize.chat import ChatEncoder
+from jaxlm.data.chat.encoder import ChatEncoder
 from jaxlm.data.tokenize.tokenizer import named_tokens
 from jaxlm.data.tokenize.tokenizer_files import TEMPLATE_FILE, tokenizer_files
 from jaxlm.forward.build import specs_of

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxlm.base.errors import ConfigError
 from jaxlm.checkpoint.saved import SavedModel
+from jaxlm.data.chat.encoder import ChatEncoder
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import is_valid
-from jaxlm.data.formats.records import BadRecord
-from jaxlm.data.tokenize.chat import ChatEncoder
 
 log = logging.getLogger("jaxlm")
 

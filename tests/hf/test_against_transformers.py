@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxlm
-from jaxlm.data.tokenize.chat import ChatEncoder
+from jaxlm.data.chat.encoder import ChatEncoder
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.hf.export import export
 from jaxlm.hf.weights import BUFFERS, weight_files

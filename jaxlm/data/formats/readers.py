@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxlm.base.errors import DataError
+from jaxlm.data.chat.records import Conversation
 from jaxlm.data.formats import decoding, parquet
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import TextFile, blaming, is_valid, too_long
 from jaxlm.data.formats.files import ARCHIVE_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, kind_suffix
 from jaxlm.data.formats.json_records import Broken, json_records, parse_line
-from jaxlm.data.formats.records import BadRecord, Conversation, content_of, fields_in, fields_to_read, no_text
+from jaxlm.data.formats.records import content_of, fields_in, fields_to_read, no_text
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 

@@ -23,9 +23,9 @@ import numpy as np
 from jaxlm.base.errors import DataError, RunError, is_transient, unless_transient
 from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.paths import sync, write_whole
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.formats.readers import Reader
-from jaxlm.data.formats.records import BadRecord
 from jaxlm.data.store.indexed import (
     COMPANIONS,
     NOTE,

@@ -1,1 +1,1 @@
-"""From text and conversations to token ids."""
+"""From text to token ids."""

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.base.errors import DataError
+from jaxlm.data.chat.encoder import ChatEncoder
+from jaxlm.data.chat.records import Conversation
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.readers import Reader
-from jaxlm.data.formats.records import BadRecord, Conversation
 from jaxlm.data.store.indexed import token_type
-from jaxlm.data.tokenize.chat import ChatEncoder
 from jaxlm.data.tokenize.pieces import PIECE, pieces
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 

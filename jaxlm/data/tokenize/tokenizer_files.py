@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxlm.base.hub import find_file, read_json
 from jaxlm.config.schema import DataConfig
-from jaxlm.data.tokenize.chat import ChatEncoder
+from jaxlm.data.chat.encoder import ChatEncoder
 from jaxlm.data.tokenize.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer, named_tokens
 
 TEMPLATE_FILE = "chat_template.jinja"

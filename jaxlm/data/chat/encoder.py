@@ -12,8 +12,9 @@ import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from jaxlm.base.errors import DataError
+from jaxlm.data.chat.records import Conversation
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming, is_valid
-from jaxlm.data.formats.records import BadRecord, Conversation
 from jaxlm.data.tokenize.tokenizer import Tokenizer, named_tokens
 
 DEFAULT_TEMPLATE = (
