@@ -31,8 +31,9 @@ class Recipe:
             name = framework.rename(plain_key(entry.key))
             row = framework.row(name)
             before = seen.setdefault(plain_key(entry.key), entry)
-            if before is not entry:
-                raise ConfigError(f"{entry} repeats {before}. Keep one.")
+            if before.value != entry.value and row and row.status != "no_effect":
+                earlier = before.place.removeprefix(entry.place.rpartition("line")[0])
+                raise ConfigError(f"{entry} repeats the key {entry.key} of {earlier}, with another value. Keep one.")
             if not is_open(entry.value):
                 before = self.entries.setdefault(name, entry)
                 if before.value != entry.value and row and row.status == "mapped":

@@ -17,7 +17,7 @@ from jaxlm.importers.frameworks.nemo import NEMO
 from jaxlm.importers.frameworks.neox import NEOX
 from jaxlm.importers.frameworks.staged import STAGED
 from jaxlm.importers.interpolation import interpolate
-from jaxlm.importers.reading import Entry, Node, entries, parse_recipe, plain_key, plain_value, text_of
+from jaxlm.importers.reading import Entry, Section, entries, parse_recipe, plain_key, text_of
 from jaxlm.importers.recipe import Recipe
 from jaxlm.importers.table import Framework
 
@@ -40,21 +40,22 @@ def locate(source: str) -> Path:
     return file
 
 
-def named_recipe(file: Path, nodes: dict[str, Node], name: str | None) -> dict[str, Node] | None:
+def named_recipe(file: Path, section: Section, name: str | None) -> Section | None:
     """Graphcore keeps many in one file."""
-    recipes = [key for key, node in nodes.items() if isinstance(node.value, dict) and "layers_per_ipu" in node.value]
+    recipes = [key for key, value in section.items() if isinstance(value, dict) and "layers_per_ipu" in value]
     if recipes and (name or len(recipes) > 1) and name not in recipes:
         raise ConfigError(f"{file} holds the recipes {', '.join(recipes)}. Choose one with --recipe=NAME.")
-    return nodes[name or recipes[0]].value if recipes else None
+    return section[name or recipes[0]] if recipes else None
 
 
 def known_share(framework: Framework, found: Sequence[Entry]) -> float:
     return sum(framework.row(framework.rename(plain_key(entry.key))) is not None for entry in found) / len(found)
 
 
-def read_hugging_face(source: str, file: Path, nodes: dict[str, Node]) -> Account:
+def read_hugging_face(source: str, file: Path, section: Section) -> Account:
     """An option that we lack is taken out and noted, so that the rest still gets its account."""
-    settings = {key: plain_value(node) for key, node in nodes.items()}
+    settings = dict(section)
+    lines = {key: line for key, _, line in section.pairs}
     refused = list[Note]()
     while True:
         try:
@@ -68,7 +69,7 @@ def read_hugging_face(source: str, file: Path, nodes: dict[str, Node]) -> Accoun
             raise ConfigError(f"{file} has a value of the wrong kind for transformers: {error}.") from None
     account.keys += refused
     for note in account.keys:
-        note.place = f"{file}, line {nodes[note.key].line}"
+        note.place = f"{file}, line {lines[note.key]}"
     if not objective_spec(model).reads_images:
         account.assume("data.seq_len", min(model.max_positions, LONGEST_ASSUMED), "The model states only its context.")
         if not is_local(source) or file.with_name("tokenizer.json").exists():
@@ -86,19 +87,19 @@ def read_sources(sources: Sequence[str], recipe: str | None, flags: Mapping[str,
         if is_script(text):
             found = script_entries(file, text)
         else:
-            nodes = parse_recipe(file, text)
-            if "layers_per_ipu" not in nodes and ("model_type" in nodes or "architectures" in nodes):
-                accounts.append(read_hugging_face(source, file, nodes))
+            section = parse_recipe(file, text)
+            if "layers_per_ipu" not in section and ("model_type" in section or "architectures" in section):
+                accounts.append(read_hugging_face(source, file, section))
                 continue
-            chosen = named_recipe(file, nodes, recipe)
-            found = list(entries(file, chosen or nodes))
+            chosen = named_recipe(file, section, recipe)
+            found = interpolate(list(entries(file, chosen or section)))
             has_recipes = has_recipes or bool(chosen)
         if not 0 < len(found) <= MOST_KEYS:
             raise DataError(f"{file} has {len(found):,} keys, and a recipe has from 1 to {MOST_KEYS:,}.")
         if max(known_share(framework, found) for framework in FRAMEWORKS) < min(0.4, 8 / len(found)):
             titles = ", ".join(framework.title for framework in FRAMEWORKS)
             raise ConfigError(f"{file} is not a config of {titles} or Hugging Face: they know few of its keys.")
-        files.append(interpolate(found))
+        files.append(found)
     if recipe and not has_recipes:
         raise ConfigError("--recipe chooses among the named recipes of Graphcore's YAML, and no source has any.")
 
