@@ -10,6 +10,7 @@ Example:
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,22 @@ from jaxlm.config.schema import Config
 SHOWN = 8  # of the keys that stop an import
 
 
+def variable(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(?s)([a-zA-Z_]\w*|[1-9]\d?)=(.*)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text} is not NAME=VALUE, such as LAYERS=24, or 1=7B for the first argument")
+    return match[1], match[2]
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a config file, a model's folder or a hub name")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE.py", help="the config to write")
     parser.add_argument("--config", metavar="BASE", help="a config for all that the sources leave open")
     parser.add_argument("--devices", type=number(int, 1, 2**20), metavar="N", help="the number of GPUs")
     parser.add_argument("--recipe", metavar="NAME", help="one of the named recipes in Graphcore's YAML")
+    parser.add_argument(
+        "--env", action="append", default=[], type=variable, metavar="NAME=VALUE", help="a script's $NAME, or its $1"
+    )
     parser.add_argument("--waive", action="append", default=[], metavar="KEY,...", help="go on without these keys")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -60,7 +71,8 @@ def run(args: argparse.Namespace) -> None:
         raise DataError(f"{out} is a source. Give another --out.")
     base_file = ConfigFile(args.config) if args.config else None
     base = parse_section(Config, read_config(base_file, {})) if base_file else None
-    accounts = read_sources(args.sources, args.recipe, args.overrides)
+    waived = [word for words in args.waive for word in words.split(",") if word]
+    accounts = read_sources(args.sources, args.recipe, args.overrides, dict(args.env), waived)
     weights = (s for s in args.sources if not is_local(s) or Path(s).is_dir() or Path(s).name == "config.json")
     source = next(weights, None)
     if source and base and base.train.init_from:
@@ -68,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     config, account = combine(accounts, base, args.overrides, args.devices)
     if base_file and base_file.has_components:
         account.warnings.append(f"Only the keys of {base_file.path} are taken. Copy its get_components to {out}.")
-    stoppers = blocking(account, [word for words in args.waive for word in words.split(",") if word])
+    stoppers = blocking(account, waived)
     if not stoppers:
         try:
             write_whole(out, as_python(config, ", ".join(Path(s).name if is_local(s) else s for s in args.sources)))

@@ -1,6 +1,6 @@
 """Tells from its content which framework a source belongs to, and translates each framework's sources."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from jaxlm.base.errors import ConfigError, DataError, did_you_mean
 from jaxlm.base.hub import find_file, is_local
 from jaxlm.config.objectives import objective_spec
 from jaxlm.hf.config import read_config
-from jaxlm.importers.frameworks.arguments import is_script, script_entries
 from jaxlm.importers.frameworks.deepspeed import DEEPSPEED
 from jaxlm.importers.frameworks.graphcore import GRAPHCORE
 from jaxlm.importers.frameworks.megatron import MEGATRON
@@ -19,6 +18,7 @@ from jaxlm.importers.frameworks.staged import STAGED
 from jaxlm.importers.interpolation import interpolate
 from jaxlm.importers.reading import Entry, Section, entries, parse_recipe, plain_key, text_of
 from jaxlm.importers.recipe import Recipe
+from jaxlm.importers.shell.launch import Script, is_script
 from jaxlm.importers.table import Framework
 
 FRAMEWORKS = (DEEPSPEED, NEOX, MEGATRON, NEMO, GRAPHCORE, STAGED)  # of two that know as many keys, the first wins
@@ -77,37 +77,50 @@ def read_hugging_face(source: str, file: Path, section: Section) -> Account:
     return account
 
 
-def read_sources(sources: Sequence[str], recipe: str | None, flags: Mapping[str, Any]) -> list[Account]:
+def read_sources(
+    sources: Sequence[str],
+    recipe: str | None,
+    flags: Mapping[str, Any],
+    env: Mapping[str, str] | None = None,
+    waived: Collection[str] = (),
+) -> list[Account]:
     accounts = list[Account]()
+    scripts = list[Account]()
     files = list[list[Entry]]()
+    grouped = dict[Framework, list[Entry]]()
     has_recipes = False
     for source in sources:
         file = locate(source)
         text = text_of(file)
-        if is_script(text):
-            found = script_entries(file, text)
-        else:
-            section = parse_recipe(file, text)
-            if "layers_per_ipu" not in section and ("model_type" in section or "architectures" in section):
-                accounts.append(read_hugging_face(source, file, section))
-                continue
-            chosen = named_recipe(file, section, recipe)
-            found = interpolate(list(entries(file, chosen or section)))
-            has_recipes = has_recipes or bool(chosen)
+        if is_script(file, text):
+            script = Script(file, text, env or {}, flags, waived)
+            scripts.append(script.account)
+            grouped.setdefault(MEGATRON, []).extend(script.arguments)
+            if script.deepspeed and script.deepspeed_file not in {Path(s).resolve() for s in sources if s != source}:
+                files.append(script.deepspeed)
+            continue
+        section = parse_recipe(file, text)
+        if "layers_per_ipu" not in section and ("model_type" in section or "architectures" in section):
+            accounts.append(read_hugging_face(source, file, section))
+            continue
+        chosen = named_recipe(file, section, recipe)
+        found = interpolate(list(entries(file, chosen or section)))
+        has_recipes = has_recipes or bool(chosen)
         if not 0 < len(found) <= MOST_KEYS:
             raise DataError(f"{file} has {len(found):,} keys, and a recipe has from 1 to {MOST_KEYS:,}.")
         if max(known_share(framework, found) for framework in FRAMEWORKS) < min(0.4, 8 / len(found)):
             titles = ", ".join(framework.title for framework in FRAMEWORKS)
             raise ConfigError(f"{file} is not a config of {titles} or Hugging Face: they know few of its keys.")
         files.append(found)
+    if env and not scripts:
+        raise ConfigError("--env gives the variables of a launch script, and no source is one.")
     if recipe and not has_recipes:
         raise ConfigError("--recipe chooses among the named recipes of Graphcore's YAML, and no source has any.")
 
-    grouped: dict[Framework, list[Entry]] = {}
     for found in sorted(
         files, key=lambda found: not any(plain_key(entry.key).endswith("num_layers") for entry in found)
     ):
         # A part of a recipe, such as its paths, goes with the rest of it if it can.
         shares = {framework: known_share(framework, found) for framework in (*grouped, *FRAMEWORKS)}
         grouped.setdefault(max(shares, key=shares.__getitem__), []).extend(found)
-    return accounts + [Recipe(framework, found, flags).translate() for framework, found in grouped.items()]
+    return accounts + [Recipe(framework, found, flags).translate() for framework, found in grouped.items()] + scripts

@@ -123,17 +123,17 @@ DATA="0.3 /a"
 if [ "$GATED" = 1 ]; then EXTRA="--swiglu --use-flash-attn"; fi
 srun --mpi=pmix python pretrain_bert.py --num-layers 2 --hidden-size 32 --global-batch-size $GBS \\
     --data-path $DATA \\
-        0.7 /b --lr 1e-4 --lr 1e-4; echo done
+        0.7 /b --lr 1e-4 --lr 1e-4 $EXTRA; echo done
 """
     status, error, _ = of_text(tmp_path, script)
     assert status == 2 and "--swiglu at" in error and "line 5" in error and "flash" not in error
     config = of_text(tmp_path, script, "--waive=swiglu")[2]
     assert (config.objective, config.train.global_batch, config.model.gated_mlp) == ("masked_lm", 16, False)
     assert [(source.path, source.weight) for source in config.data.mixture] == [("/a", 0.3), ("/b", 0.7)]
-    computed = script.replace("GBS=16", "GBS=$((GBS * 4))")
-    assert "${GBS}" in of_text(tmp_path, computed, "--waive=swiglu")[1]
+    computed = script.replace("GBS=16", "GBS=$((GBS * $(nproc)))")
+    assert "--env GBS=" in of_text(tmp_path, computed, "--waive=swiglu")[1]
     assert of_text(tmp_path, computed, "--waive=swiglu", "--config.train.global_batch=32")[0] == 0
-    assert "(0.0002) at" in of_text(tmp_path, script.replace("1e-4;", "2e-4;"))[1]
+    assert of_text(tmp_path, script.replace("1e-4 $", "2e-4 $"), "--env=GATED=0")[2].optimizer.lr == 2e-4
 
 
 def test_flags_for_the_layout_keep_the_batch_and_those_for_the_length_the_warm_ups_share(tmp_path):

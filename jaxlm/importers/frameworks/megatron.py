@@ -29,8 +29,6 @@ IDLE_NAMES = {name for names in IDLE for name in names.split()}
 def rename(key: str) -> str:
     """Without its section. A switch that changes nothing may be negated."""
     section, _, rest = key.partition(".")
-    if section == "in_a_branch" and rename(rest) in IDLE_NAMES:
-        return rename(rest)
     name = rest if rest and section in SECTIONS else key
     return name[3:] if name.startswith("no_") and name[3:] in IDLE_NAMES else OTHER_NAMES.get(name, name)
 

@@ -106,9 +106,6 @@ MODEL = {
     "data_parallel_random_init danger_override_expert_parallel_optimizer skip_train": only(),
     "perform_initialization": only(True),
     "script": into("objective", str),
-    "in_a_branch.*": only(
-        reason="It stands in a branch of the script, which only the shell can decide. Take it out of there."
-    ),
     "num_key_value_heads": to("model.kv_heads"),
 }
 ENCODERS = {

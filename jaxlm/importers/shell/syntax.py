@@ -1,0 +1,47 @@
+"""From text to tree-sitter's tree."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+# The grammar misreads some valid words, such as `$A/x-$B.$C`, so it gets plain letters in place of these.
+MASKED = re.compile(r"""\\[\\ ()]|\$\{[^{}"'`\n]*\}|\$[\w@*#?$!]|`#[^`\n]*`|[^\0-~]""")
+READ_AS_TEXT = ("expansion", "arithmetic_expansion", "command_substitution", "heredoc_body", "test_command")
+
+
+@functools.lru_cache(256)
+def parse(text: str) -> Node:
+    """Its offsets count characters."""
+    masked = MASKED.sub(lambda match: "_" * len(match[0]), text)
+    return Parser(Language(tree_sitter_bash.language())).parse(f"{masked}\n\n".encode()).root_node
+
+
+def first_error(node: Node) -> Node | None:
+    if node.is_error or node.is_missing:
+        return node
+    inner = (child for child in node.children if child.has_error and (child.type not in READ_AS_TEXT or node.is_error))
+    return next(filter(None, map(first_error, inner)), None)
+
+
+def operands(node: Node) -> Iterator[Node]:
+    """Of a test, in order. The grammar's precedence is not bash's."""
+    for child in node.children:
+        yield from operands(child) if child.type.endswith("_expression") or child.is_error else [child]
+
+
+def spans(source: str, nodes: Iterable[Node]) -> list[tuple[str, int]]:
+    """The words, each with its row. Nodes that touch are one word."""
+    found = list[tuple[str, int]]()
+    end = 0
+    for node in (node for node in nodes if node.type != "comment"):
+        text = source[node.start_byte : node.end_byte]
+        is_apart = {text, found[-1][0] if found else "("} & {"(", ")", "&&", "||"}
+        if not is_apart and source[end : node.start_byte] in ("", "\\\n"):
+            found[-1] = (found[-1][0] + text, found[-1][1])
+        else:
+            found.append((text, node.start_point.row))
+        end = node.end_byte
+    return found
