@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from jaxlm.data.formats.builtin import builtin_file
-    from jaxlm.data.formats.files import find_files, is_index
+    from jaxlm.data.formats.files import find_files, is_index, taken_files
     from jaxlm.data.store.prepare import prepare
     from jaxlm.data.tokenize.encoding import Encoder
     from jaxlm.data.tokenize.tokenizer import load_tokenizer
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     found = []
     for spec in specs:
         found += [builtin_file(None)] if spec == "builtin" else find_files(spec)
-    files = list(dict.fromkeys(found))
+    files = taken_files("the input", dict.fromkeys(found)) if len(specs) > 1 else found
     prefix = Path(args.out).expanduser()
     if done := next(filter(is_index, files), None):
         raise DataError(f"{done} is tokenized already. Train on it with --config.data.train={done.with_suffix('')}.")

@@ -8,6 +8,10 @@ from jaxlm.config.schema import Config, DataConfig, Source, Stage, StageData
 MAIN = "train"  # the name of `data.train` as a source
 
 
+class HeldOutSource(Source):
+    """One that is named for evaluation. Its folder gives its validation split."""
+
+
 def with_text_fields(data: DataConfig, sources: tuple[Source, ...]) -> tuple[Source, ...]:
     return tuple(replace(source, text_field=source.text_field or data.text_field) for source in sources)
 
@@ -40,10 +44,10 @@ def training_sources(config: Config) -> list[Source]:
 def eval_sources(config: Config) -> list[Source]:
     """The held-out sets that the config names. With none, `data.split` holds out a part of each training source."""
     data = config.data
-    sets = (
-        [Source("eval", data.eval)] if data.eval else [Source(s.name, s.path, 1, s.text_field) for s in data.eval_sets]
-    )
-    return list(with_text_fields(data, (*sets, *(Source(s.name, s.data.eval) for s in config.stages if s.data.eval))))
+    named = [HeldOutSource(each.name, each.path, 1, each.text_field) for each in data.eval_sets]
+    sets = [HeldOutSource("eval", data.eval)] if data.eval else named
+    sets += [HeldOutSource(stage.name, stage.data.eval) for stage in config.stages if stage.data.eval]
+    return list(with_text_fields(data, tuple(sets)))
 
 
 def uses_builtin(config: Config) -> bool:

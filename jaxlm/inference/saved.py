@@ -72,7 +72,7 @@ def config_for(saved: SavedModel, path: str, seq_len: int | None, text_field: st
         warn_once(f"--seq_len ({length:,}) passes the model's context of {model.max_positions:,}.")
     data = replace(saved.data, train="synthetic", eval=path, seq_len=length, text_field=text_field)
     if not (spec.reads_images or saved.components.objective or path in ("builtin", "synthetic")):
-        if is_tfrecord(file := find_files(path)[0]) and not seq_len:  # it states its own sizes
+        if is_tfrecord(file := find_files(path, held_out=True)[0]) and not seq_len:  # it states its own sizes
             sizes = {name: len(x) for name, x in RecordFile(file)[0].items()}
             masking = replace(data.masking, most=sizes.get("masked_lm_ids"))
             data = replace(data, seq_len=min(sizes.get("input_ids", length), model.max_positions), masking=masking)

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from xopen import zstd
 
 import jaxlm
 from jaxlm.data.formats import decoding
-from jaxlm.data.formats.decoding import zstd
 from tests.helpers import prepared, stream
 
 TEXTS = ["First, with ü and 日本.", "  spaces,\r\na Windows line end,\u2028and\x85other breaks\n", '{"text": ["] 🙂']
@@ -84,7 +84,11 @@ def test_records_may_straddle_any_read(tokens, monkeypatch, form):
     records = json.dumps(RECORDS[0], indent=1) if form != "windows" else LINES[0]
     read = decoding.TextFile.read
     for size in range(len(records), len(records) + 40):
-        monkeypatch.setattr(decoding.TextFile, "read", lambda self, n=size, size=size: read(self, min(n, size)))
+        monkeypatch.setattr(
+            decoding.TextFile,
+            "read",
+            lambda self, n=size, size=size, one_line=False: read(self, n if one_line else min(n, size), one_line),
+        )
         assert tokens("a.json", FORMS[form] + " " * size) == stream(TEXTS).tolist()
 
 

@@ -1,103 +1,130 @@
 """Finds the files that a user means by a file, a folder, a glob or the prefix of a `.bin/.idx` pair."""
 
+import collections
+import fnmatch
 import glob
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxlm.base.errors import DataError, did_you_mean, either, is_transient
+from jaxlm.base.errors import DataError, did_you_mean, either, is_transient, some
 from jaxlm.base.log import warn_once
+from jaxlm.data.formats.names import DATA_SUFFIXES, SIDE_FILE, is_known, is_leftover, unpacked
+from jaxlm.data.formats.splits import splits_in, warn_if_held_out
+from jaxlm.data.store.cache import content_hash
 from jaxlm.data.store.indexed import COMPANIONS, beside
 
-TEXT_SUFFIXES = (".txt", ".text", ".md")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
-ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-# What a downloaded data set keeps beside its data.
-NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "metadata", "manifest")
-
-
-def kind_suffix(file: Path) -> str:
-    """`.jsonl` for `a.JSONL.gz`."""
-    return (Path(file.stem) if file.suffix.lower() in ARCHIVE_SUFFIXES else file).suffix.lower()
-
-
-def is_beside_data(file: Path) -> bool:
-    # Megatron and NeoX leave the sample orders of their runs next to a pair.
-    sample_order = file.match("cache/*_indices/*") or "_indexmap_" in file.name
-    record_index = file.suffix == ".index" and file.with_suffix(".tfrecord").exists()
-    return sample_order or record_index or file.stem.lower() in NOT_DATA
-
-
-def is_known(file: Path) -> bool:
-    archive = file.suffix.lower() in ARCHIVE_SUFFIXES and kind_suffix(file) != ".tar"
-    return archive or kind_suffix(file) in (*DATA_SUFFIXES, ".mask", ".sums")
+Reasons = dict[Path, str | None]  # why each file is left out, or None if it is taken
 
 
 def raise_if_transient(error: OSError) -> None:
-    """`glob` and `os.walk` take a folder that they cannot list for an empty one, and a run would lack its files."""
+    """`os.walk` takes a folder that it cannot list for an empty one, and a run would lack its files."""
     if is_transient(error):
         raise DataError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+    if isinstance(error, PermissionError):
+        warn_once(f"{error.filename} cannot be listed, and is left out: {error.strerror}.")
 
 
-def matches_of(pattern: Path) -> list[Path]:
-    for part in (pattern, *pattern.parents):
-        if glob.escape(part.name) != part.name:
-            for folder in glob.iglob(f"{part if part.name == '**' else part.parent}/", recursive=True):  # noqa: PTH207
-                next(os.walk(folder, onerror=raise_if_transient), None)
-    return [Path(name) for name in glob.iglob(str(pattern), recursive=True)]  # noqa: PTH207
-
-
-def data_files_in(folder: Path) -> list[Path]:
-    found = []
+def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files' names, without hidden folders and links that lead back up."""
     for parent, inner, names in os.walk(folder, onerror=raise_if_transient, followlinks=True):
-        inner[:] = [name for name in inner if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    files = sorted(file for file in found if not is_beside_data(file))
-    known = [file for file in files if is_known(file)]
-    others = [file for file in files if not is_known(file)]
-    if known and others:
-        warn_once(
-            f"{folder} has {len(others):,} files of no known kind, such as {others[0].name}. A glob would read them."
-        )
-    return known
+        above = [each.resolve() for each in (Path(parent), *Path(parent).parents)]
+        targets = {name: Path(parent, name).resolve() for name in inner if not name.startswith(".")}
+        inner[:] = [name for name, target in targets.items() if not any(p.is_relative_to(target) for p in above)]
+        yield Path(parent), names
 
 
-def pair_prefix(file: Path) -> Path | None:
-    """The prefix of the pair that this file is part of, if it is."""
-    for suffix in COMPANIONS:
-        prefix = file.with_name(file.name[: -len(suffix)] or file.name)
-        if file.name.lower().endswith(suffix) and (suffix != ".mask" or beside(prefix, ".idx").exists()):
-            return prefix
-    return None
+def matches_of(folder: Path, pattern: Sequence[str]) -> list[Path]:
+    """As `glob.glob`, which never comes out of two links that lead back up."""
+    if not pattern:
+        return [folder] if os.path.lexists(folder) else []
+    part, *rest = pattern
+    if part == "**":
+        return [match for inner, _ in walk(folder) for match in matches_of(inner, rest or ["*"])]
+    names = [part]
+    if glob.escape(part) != part:
+        _, inner, files = next(os.walk(folder, onerror=raise_if_transient), ("", [], []))
+        names = [name for name in fnmatch.filter([*inner, *files], part) if name[0] != "." or part[0] == "."]
+    return [match for name in names for match in matches_of(folder / name, rest)]
 
 
-def find_files(spec: str) -> list[Path]:
-    """In a fixed order, a pair as its `.idx`. A name that exists is taken as it is, even if it looks like a glob."""
+def identity(file: Path) -> tuple[int, int] | Path:
+    """The same for every link to a file. Two pairs may share an index, so they go by their tokens."""
+    data = beside(file.with_suffix(""), ".bin") if is_index(file) else file
+    return (status.st_dev, status.st_ino) if data.exists() and (status := data.stat()).st_ino else file
+
+
+def repeats(files: Sequence[Path]) -> Reasons:
+    """Links to another of the files, and archives with the name and the text of a file beside them."""
+    namesakes = collections.Counter(map(unpacked, files))
+    first_with = dict[object, Path]()
+    found: Reasons = {}
+    for file in sorted(files, key=lambda file: (file.resolve() != file.absolute(), file)):
+        first = first_with.setdefault(identity(file), file)
+        if first == file and namesakes[unpacked(file)] > 1:
+            first = first_with.setdefault((unpacked(file), content_hash(file, as_text=True)), file)
+        found[file] = None if first == file else "repeats"
+    return found
+
+
+def choose_in(folder: Path, held_out: bool) -> Reasons:
+    found = [parent / name for parent, names in walk(folder) for name in names if not name.startswith(".")]
+    reasons: Reasons = {}
+    for file in sorted(index_if_paired(file) for file in found if not is_leftover(file)):
+        unknown = None if is_known(file) else "files of no known kind"
+        reasons[file] = "side files" if SIDE_FILE.fullmatch(file.name) else unknown
+    splits = splits_in(folder, [file for file, reason in reasons.items() if not reason])
+    linked = {identity(file): split for file, split in splits.items() if split}
+    splits = {file: split or linked.get(identity(file), "train") for file, split in splits.items()}
+    order = ("validation", "test", "train") if held_out else ("train", "validation", "test")
+    wanted = next((split for split in order if split in splits.values()), None)
+    if linked and wanted != order[0]:
+        warn_once(f"{folder} has no {order[0]} split, so its {wanted} split is taken.")
+    return reasons | {file: f"the {split} split" for file, split in splits.items() if split != wanted}
+
+
+def taken_files(spec: str, reasons: Reasons) -> list[Path]:
+    """Those that have no reason to be left out, each once. It says which, unless that is plainly all of them."""
+    reasons = reasons | repeats([file for file, reason in reasons.items() if not reason])
+    groups = collections.defaultdict(list)
+    for file, reason in reasons.items():
+        groups[reason].append(str(file).removeprefix(f"{Path(spec).expanduser()}/"))
+    names = groups.pop(None, [])
+    left = "".join(f" Left out {reason}, such as {some(files, 4)}." for reason, files in groups.items())
+    if not names:
+        raise DataError(f"{spec} holds no {either(DATA_SUFFIXES)} file.{left} To read other names, give a glob.")
+    if left:
+        warn_once(f"Took from {spec}: {some(names, 4)}.{left} To read one of those, name it or give a glob.")
+    return [file for file, reason in reasons.items() if not reason]
+
+
+def find_files(spec: str, held_out: bool = False) -> list[Path]:
+    """In a fixed order, a pair as its `.idx`. A folder gives its training split, or its validation split."""
     path = Path(spec).expanduser()
-    named_as_folder = spec.endswith("/")
-    if (
-        path.name
-        and not (path.is_file() or named_as_folder)
-        and any(beside(path, s).is_file() for s in (".idx", ".bin"))
-    ):
-        if path.is_dir() and data_files_in(path):
+    may_be_prefix = path.name and not (path.is_file() or spec.endswith("/"))
+    if may_be_prefix and any(beside(path, suffix).is_file() for suffix in (".idx", ".bin")):
+        if path.is_dir() and None in choose_in(path, held_out).values():
             raise DataError(f"{spec} is both a folder and the prefix of a .bin/.idx pair. Write {spec}/ or {spec}.idx.")
         return [beside(path, ".idx")]
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise DataError(
-            f"{spec} is a pipe or a device, which cannot be read twice. Save it as a file, compressed if you like."
-        )
-    matches = [path] if path.exists() else sorted(match for match in matches_of(path) if not is_beside_data(match))
+    if path.is_file():  # even if its name looks like a glob
+        return [index_if_paired(path)]
+    if path.exists() and not path.is_dir():
+        raise DataError(f"{spec} is a pipe or a device, which cannot be read twice. Save it as a file.")
+    matches = [path] if path.exists() else sorted(matches_of(Path(), path.parts))
     if not matches:
-        neighbours = glob.glob(f"{glob.escape(str(path.parent))}/*")  # noqa: PTH207
-        hint = did_you_mean(path.name, [*(Path(other).name for other in neighbours), "builtin", "synthetic"])
-        raise DataError(
-            f"No file matches {spec}.{hint or ' Give a file, a folder, a glob or the prefix of a .bin/.idx.'}"
-        )
-    files = [file for match in matches for file in (data_files_in(match) if match.is_dir() else [match])]
-    if not files:
-        raise DataError(f"{spec} holds no {either(DATA_SUFFIXES)} file. To read other names, give a glob.")
-    files = list(dict.fromkeys(map(index_if_paired, files)))
+        neighbours = [other.name for other in path.parent.glob("*")]
+        hint = did_you_mean(path.name, [*neighbours, "builtin", "synthetic"])
+        raise DataError(f"No file matches {spec}.{hint or ' Give a file, a folder, a glob or a .bin/.idx prefix.'}")
+    reasons: Reasons = {}
+    for match in matches:
+        if match.is_dir():
+            reasons |= choose_in(match, held_out)
+        elif not is_leftover(match):  # a glob gets what it asks for, but a bare `*` asks for no README
+            is_unasked = not path.name.strip("*.") and SIDE_FILE.fullmatch(match.name)
+            reasons[index_if_paired(match)] = "side files" if is_unasked else None
+    files = taken_files(spec, reasons)
+    if not (held_out or path.exists()):
+        warn_if_held_out(spec, files)
     pairs = [file for file in files if is_index(file)]
     raw = [file for file in files if not is_index(file)]
     if pairs and raw:
@@ -110,8 +137,11 @@ def find_files(spec: str) -> list[Path]:
 
 def index_if_paired(file: Path) -> Path:
     """A tokenized pair goes by its `.idx`, whichever of its files was named."""
-    prefix = pair_prefix(file)
-    return beside(prefix, ".idx") if prefix else file
+    for suffix in COMPANIONS:
+        if file.name.lower().endswith(suffix):
+            index = beside(file.with_name(file.name[: -len(suffix)] or file.name), ".idx")
+            return index if suffix != ".mask" or index.exists() else file
+    return file
 
 
 def is_index(file: Path) -> bool:

@@ -1,6 +1,6 @@
 """Streams the rows of a Parquet file, reading only the columns that can hold its text."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,16 +11,11 @@ MAGIC = b"PAR1"
 BATCH_BYTES = 2**22
 
 
-def parquet_records(
-    file: Path, raw: IO[bytes], wanted: Callable[[Sequence[str]], list[str]]
-) -> Iterator[dict[str, Any]]:
+def parquet_records(file: Path, raw: IO[bytes], wanted: Callable[..., list[str]]) -> Iterator[dict[str, Any]]:
     try:
-        import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise DataError(
-            f'{file} is Parquet, which needs the parquet extra. In a checkout: pip install ".[parquet]"'
-        ) from None
+        raise DataError(f'{file} needs the parquet extra. In a checkout: pip install ".[parquet]"') from None
     try:
         table = pyarrow.parquet.ParquetFile(
             raw, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True

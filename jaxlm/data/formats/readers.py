@@ -1,21 +1,18 @@
 """Reads the documents in a raw file of any kind. A text file is one document, and so is each record of the others."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxlm.base.errors import DataError
 from jaxlm.data.chat.records import Conversation
-from jaxlm.data.formats import decoding, parquet
+from jaxlm.data.formats import parquet
 from jaxlm.data.formats.bad_record import BadRecord
-from jaxlm.data.formats.decoding import TextFile, blaming, is_valid, too_long
-from jaxlm.data.formats.files import ARCHIVE_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, kind_suffix
-from jaxlm.data.formats.json_records import Broken, json_records, parse_line
-from jaxlm.data.formats.records import content_of, fields_in, fields_to_read, no_text
-
-TABLE_SUFFIXES = (".csv", ".tsv")
+from jaxlm.data.formats.decoding import TextFile, blaming, is_valid, not_text
+from jaxlm.data.formats.json_records import first_lines, json_records, parse_line
+from jaxlm.data.formats.names import ARCHIVE_SUFFIXES, JSON_SUFFIXES, REFUSED, TEXT_SUFFIXES, kind_suffix
+from jaxlm.data.formats.records import columns_to_read, content_of, obvious_field
 
 
 class Document(NamedTuple):
@@ -23,32 +20,17 @@ class Document(NamedTuple):
     content: str | Iterator[str] | Conversation | BadRecord  # a text file comes in chunks, since it may be huge
 
 
-def text_chunks(source: TextFile, start: str) -> Iterator[str]:
-    line = 1
-    column = 0
-    for chunk in itertools.chain([start], iter(source.read, "")):
-        if not is_valid(chunk):
-            line += next(i for i, text in enumerate(chunk.split("\n")) if not is_valid(text))
+def text_chunks(source: TextFile) -> Iterator[str]:
+    # One zero byte makes a file UTF-16, and an array of token ids has that too.
+    start = source.start[:4096]
+    has_words = min(start) >= "\t" and len(start.split()) > len(start) / 40
+    if source.encoding.endswith(("-le", "-be")) and not has_words:
+        raise not_text(source.file)
+    for line, block in source.blocks():
+        if not is_valid(block):
+            line += next(i for i, text in enumerate(block.split("\n")) if not is_valid(text))
             raise DataError(f"{source.file}, line {line} is not valid UTF-8. Convert the file, with iconv for example.")
-        breaks = chunk.count("\n")
-        line = line + breaks
-        column = len(chunk) - chunk.rfind("\n") - 1 + (0 if breaks else column)
-        if column > decoding.RECORD_LIMIT:
-            raise too_long(f"{source.file}, line {line}")
-        yield chunk
-
-
-def is_json(file: Path, start: str, field: str | None) -> bool:
-    """The name decides if it names a kind, unless a field is asked of a text file. Otherwise the first lines do."""
-    kind = kind_suffix(file)
-    if kind in TABLE_SUFFIXES:
-        raise DataError(f"{file} is a table, which jaxlm does not read. Save it as JSONL or Parquet.")
-    if kind in JSON_SUFFIXES or (kind in TEXT_SUFFIXES and not field):
-        return kind in JSON_SUFFIXES
-    opening = "".join(start[:200].split())
-    return opening.startswith(('{"', '[{"')) or any(
-        isinstance(parse_line(line), dict) for line in start.split("\n", 2)[:2]
-    )
+        yield block
 
 
 @dataclass
@@ -56,7 +38,7 @@ class Reader:
     file: Path
     field: str | None
     raw: IO[bytes] | None = None
-    guessed: str | None = None  # where the first text was, and so where the others must be
+    guessed: str | None = None  # the field of the first text
 
     @property
     def bytes_read(self) -> int:
@@ -66,39 +48,38 @@ class Reader:
         with blaming(self.file), self.file.open("rb") as raw:
             self.raw = raw
             if not raw.peek(1) and self.file.suffix.lower() in ARCHIVE_SUFFIXES:
-                raise EOFError("it has no bytes")
+                raise DataError(f"{self.file} is a truncated archive, with no bytes. Download or copy it again.")
             if raw.peek(4).startswith(parquet.MAGIC) or self.file.suffix.lower() == ".parquet":
                 for row, record in enumerate(parquet.parquet_records(self.file, raw, self.columns), 1):
                     yield self.document(f"{self.file}, row {row}", record)
                 return
+            if kind_suffix(self.file) in REFUSED:
+                raise DataError(f"{self.file} is {REFUSED[kind_suffix(self.file)]}.")
             source = TextFile(self.file, raw)
-            start = source.read()
-            if is_json(self.file, start, self.field):
-                for line, record in json_records(source, start):
+            if self.is_json(source):
+                for line, record in json_records(source):
                     yield self.document(f"{self.file}, line {line}", record)
-            elif start:
-                yield Document(str(self.file), self.with_named_errors(text_chunks(source, start)))
+            elif source.start:
+                yield Document(str(self.file), text_chunks(source))
 
-    def with_named_errors(self, chunks: Iterator[str]) -> Iterator[str]:
-        with blaming(self.file):  # the caller reads these, outside the block above
-            yield from chunks
+    def is_json(self, source: TextFile) -> bool:
+        """A file named as text needs more proof, since prose may begin with an example."""
+        kind = kind_suffix(self.file)
+        opens = "".join(source.start[:200].split()).startswith(('{"', '[{"'))
+        objects = [line.lstrip()[0] == "{" and isinstance(parse_line(line), dict) for line in first_lines(source)]
+        if kind in TEXT_SUFFIXES and not self.field:
+            closes = not source.is_short or source.start.rstrip().endswith(("}", "]"))
+            return kind != ".md" and ((opens and closes) or sum(objects) > len(objects) / 2)
+        return kind in JSON_SUFFIXES or opens or any(objects[:2])
 
-    def columns(self, names: Sequence[str]) -> list[str]:
-        columns = fields_to_read(names, self.field)
-        if not columns:
-            raise DataError(f"{self.file} {no_text(names, self.field)}.")
-        return columns
+    def columns(self, names: list[str]) -> list[str]:
+        return columns_to_read(self.file, names, self.field)
 
     def document(self, place: str, record: Any) -> Document:
         try:
-            if isinstance(record, Broken):
-                raise BadRecord(record.reason)
-            content = content_of(record, self.field)
-            if isinstance(content, str) and isinstance(record, dict) and not self.field:
-                found = fields_in(record, None)[0]
-                self.guessed = self.guessed or found
-                if found != self.guessed:
-                    content = content_of(record, self.guessed)
-            return Document(place, content)
+            content = record if isinstance(record, BadRecord) else content_of(record, self.field, self.guessed)
         except BadRecord as error:
             return Document(place, error)
+        if not self.guessed and isinstance(content, str) and isinstance(record, dict):
+            self.guessed = obvious_field(record)
+        return Document(place, content)

@@ -1,36 +1,36 @@
-"""Finds the text, or the conversation, in a record."""
+"""Finds the text, or the conversation, in a record. The names of its fields may be in any letter case."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-from jaxlm.base.errors import did_you_mean
-from jaxlm.data.chat.records import (
-    TURN_FIELDS,
-    Conversation,
-    chat_fields,
-    conversation,
-    conversation_in,
-    is_turn,
-    side_fields,
-)
+from jaxlm.base.errors import DataError, did_you_mean
+from jaxlm.data.chat import records as chat
 from jaxlm.data.formats.bad_record import BadRecord, checked_text
 
 TEXT_FIELDS = ("text", "content", "raw_content", "document", "body")
 
 
-def fields_to_read(names: Collection[str], field: str | None) -> list[str]:
-    """Those of a record's fields that hold its text or conversation, the main one first. None is a guess."""
-    if field:
-        chosen = [name for name in names if name in (field, field.partition(".")[0])][:1]
-        return chosen and chosen + [name for name in side_fields(names) if name not in chosen]
-    lower = {name.lower(): name for name in names}
-    chat = chat_fields(names)
-    if chat:
-        return chat + [name for name in TEXT_FIELDS if name in names]
-    for text in TEXT_FIELDS:
-        if text in lower:
-            return [text if text in names else lower[text]]
-    return list(names) if len(names) == 1 else []
+def lower_names(value: Any) -> Any:
+    """An object, or each in a list of them, with each name in lower case unless that name is taken."""
+    if isinstance(value, dict):
+        return {name if name.lower() in value else name.lower(): item for name, item in value.items()}
+    is_list_of_objects = isinstance(value, list) and value and isinstance(value[0], dict)
+    return list(map(lower_names, value)) if is_list_of_objects else value
+
+
+def obvious_field(names: Collection[str]) -> str | None:
+    lower = [name.lower() for name in names if name not in chat.TURN_FIELDS]  # such a field may be only an id
+    return next((name for name in TEXT_FIELDS if name in lower), lower[0] if len(lower) == 1 else None)
+
+
+def columns_to_read(file: Path, names: Collection[str], field: str | None) -> list[str]:
+    """Those that can hold the text or the conversation. With no `field` they are guessed."""
+    lower = [name.lower() for name in names]
+    wanted = [field.lower(), field.lower().split(".")[0]] if field else [*chat.chat_fields(lower), obvious_field(names)]
+    if set(wanted).isdisjoint(lower):
+        raise DataError(f"{file} {no_text(names, field)}.")
+    return [name for name in names if name.lower() in (*wanted, *chat.side_fields(lower))]
 
 
 def no_text(names: Collection[str], field: str | None) -> BadRecord:
@@ -39,31 +39,32 @@ def no_text(names: Collection[str], field: str | None) -> BadRecord:
     return BadRecord(f"{problem} Its fields are {listed}. Name one with data.text_field, or --text_field in prepare")
 
 
-def fields_in(record: Mapping[str, Any], field: str | None) -> list[str]:
-    # A field named like turns may be only an id.
-    names = [name for name in record if field or name not in TURN_FIELDS or isinstance(record[name], list)]
-    return fields_to_read(names, field)
+def content_at(record: dict[str, Any], field: str | None) -> str | chat.Conversation:
+    """`field` may be a path, such as `meta.text`."""
+    value: Any = record
+    for name in [field or ""] if field in record else (field or "").split("."):
+        fields = (value if name in value else lower_names(value)) if isinstance(value, dict) else {}
+        if value is record and name not in fields and name.lower() not in fields:
+            raise no_text(record, field)
+        value = fields.get(name, fields.get(name.lower()))
+    if isinstance(value, list):
+        return chat.conversation(lower_names(value), lower_names(record))
+    return checked_text(value, repr(field))
 
 
-def content_of(record: Any, field: str | None) -> str | Conversation:
+def content_of(record: Any, field: str | None, guessed: str | None = None) -> str | chat.Conversation:
+    """`guessed` is where a file's first text was, and so where the others must be."""
     if isinstance(record, str):
         return checked_text(record, "it")
-    if isinstance(record, list) and record and is_turn(record[0]):
-        return conversation(record, {})
+    lower = lower_names(record)
+    if isinstance(record, list) and record and chat.is_turn(lower[0]):
+        return chat.conversation(lower, {})
     if not isinstance(record, dict):
         raise BadRecord('is not a JSON object. Write each record as {"text": "..."}')
-    if is_turn(record) and not field:
+    if field:
+        return content_at(record, field)
+    if chat.is_turn(lower):
         raise BadRecord('is a single turn. Write each conversation as {"messages": [...]}')
-    found = None if field else conversation_in(record)
-    if found is not None:
-        return found
-    fields = fields_in(record, field)
-    if not fields:
-        raise no_text(record.keys(), field)
-    value = record[fields[0]]
-    if field and field not in record:  # a path such as `meta.text`
-        for name in field.split(".")[1:]:
-            value = value.get(name) if isinstance(value, dict) else None
-    if isinstance(value, list):
-        return conversation(value, record)
-    return checked_text(value, repr(field or fields[0]))
+    # Beside a `text`, an `Instruction` and a `Response` are what that was made from.
+    found = chat.conversation_in(record if "text" in record else {key: lower_names(x) for key, x in lower.items()})
+    return content_at(record, guessed or obvious_field(record)) if found is None else found

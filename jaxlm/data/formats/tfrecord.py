@@ -4,59 +4,46 @@ A record is its length (u64), a checksum of that (u32), the bytes, and a checksu
 """
 
 import functools
-import struct
 from pathlib import Path
 from typing import IO, Any
 
 import google_crc32c
 import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import message, message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from jaxlm.base.errors import DataError
 from jaxlm.base.paths import cache_folder, recall, remember
-from jaxlm.data.formats.decoding import ARCHIVES, blaming
+from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.store.integrity import digest
 from jaxlm.data.store.prepare import stamp
 
-HEAD = struct.Struct("<QI")
-TAIL = struct.Struct("<I")
 INDEX_FORMAT = 2
 
 
-def checksum(data: bytes) -> int:
+def checksum(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 def is_tfrecord(file: Path) -> bool:
     with blaming(file), file.open("rb") as raw:
-        start = raw.read(HEAD.size)
-    has_head = len(start) == HEAD.size and HEAD.unpack(start)[1] == checksum(start[:8])
-    return has_head or any(word in file.name.lower() for word in (".tfrec", ".tf_rec"))
+        return checksum(raw.read(8)) == raw.read(4) or any(word in file.name.lower() for word in (".tfrec", ".tf_rec"))
 
 
 @functools.cache
 def example_type() -> Any:
     """The part of TensorFlow's schema that holds numbers. On the wire a map is a list of entries."""
-    file = descriptor_pb2.FileDescriptorProto(name="example")
-    kinds = descriptor_pb2.FieldDescriptorProto
-    messages: dict[str, list[tuple[str, int, Any, bool]]] = {  # each field's name, number and type, and if it repeats
-        "Floats": [("value", 1, kinds.TYPE_FLOAT, True)],
-        "Integers": [("value", 1, kinds.TYPE_INT64, True)],
-        "Feature": [("floats", 2, "Floats", False), ("integers", 3, "Integers", False)],
-        "Entry": [("key", 1, kinds.TYPE_STRING, False), ("value", 2, "Feature", False)],
-        "Features": [("entries", 1, "Entry", True)],
-        "Example": [("features", 1, "Features", False)],
+    messages: dict[str, list[dict[str, Any]]] = {
+        "Floats": [dict(name="value", number=1, type="TYPE_FLOAT", label="LABEL_REPEATED")],
+        "Ints": [dict(name="value", number=1, type="TYPE_INT64", label="LABEL_REPEATED")],
+        "Feature": [dict(name="floats", number=2, type_name="Floats"), dict(name="ints", number=3, type_name="Ints")],
+        "Entry": [dict(name="key", number=1, type="TYPE_STRING"), dict(name="value", number=2, type_name="Feature")],
+        "Features": [dict(name="entries", number=1, type_name="Entry", label="LABEL_REPEATED")],
+        "Example": [dict(name="features", number=1, type_name="Features")],
     }
-    for name, fields in messages.items():
-        described = file.message_type.add(name=name)
-        for field, number, kind, repeats in fields:
-            typed = dict(type=kinds.TYPE_MESSAGE, type_name=kind) if isinstance(kind, str) else dict(type=kind)
-            label = kinds.LABEL_REPEATED if repeats else kinds.LABEL_OPTIONAL
-            described.field.add(name=field, number=number, label=label, **typed)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    types = [dict(name=name, field=fields) for name, fields in messages.items()]
+    return message_factory.GetMessages([FileDescriptorProto(name="example", message_type=types)])["Example"]
 
 
 class RecordFile:
@@ -83,13 +70,6 @@ class RecordFile:
         offsets = list[int]()
         whole = 0
         with blaming(self.file), self.file.open("rb") as raw:
-            if (
-                raw.peek(8).startswith(tuple(ARCHIVES))
-                and checksum(raw.peek(12)[:8]).to_bytes(4, "little") != raw.peek(12)[8:12]
-            ):
-                raise DataError(
-                    f"{self.file} is compressed, so its records cannot be read in any order. Decompress it."
-                )
             while raw.peek(1):
                 offsets.append(raw.tell())
                 whole = google_crc32c.extend(whole, self.next_record(raw, len(offsets) - 1))
@@ -106,8 +86,8 @@ class RecordFile:
             return data
 
         def check(data: bytes) -> bytes:
-            if TAIL.unpack(take(TAIL.size))[0] != checksum(data):
-                raise self.fault(number, "fails its CRC, so it is damaged. Copy or write the file again.")
+            if take(4) != checksum(data):
+                raise self.fault(number, "fails its CRC. Decompress the file if it is compressed, or copy it again.")
             return data
 
         return check(take(int.from_bytes(check(take(8)), "little")))
@@ -120,4 +100,4 @@ class RecordFile:
             entries = example_type().FromString(data).features.entries
         except message.DecodeError:
             raise self.fault(number, "is not a tf.train.Example. Give BERT's pre-training files.") from None
-        return {entry.key: np.array(entry.value.integers.value or entry.value.floats.value) for entry in entries}
+        return {entry.key: np.array(entry.value.ints.value or entry.value.floats.value) for entry in entries}

@@ -11,7 +11,7 @@ from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.base.log import warn_once
 from jaxlm.config.objectives import Field, objective_spec, user_objective
 from jaxlm.config.schema import Config, Source
-from jaxlm.config.sources import eval_sources, key_of, training_sources, uses_builtin
+from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, training_sources, uses_builtin
 from jaxlm.data.formats import builtin
 from jaxlm.data.formats.files import find_files, is_index
 from jaxlm.data.sampling.examples import Examples, RandomExamples
@@ -40,7 +40,8 @@ class Sources:
         self.config = config
         self.workdir = workdir
         self.max_bytes = max_bytes
-        self.corpora: dict[tuple[str, str | None], Corpus] = {}
+        self.found: dict[tuple[str, bool], list[Path]] = {}  # by path, and by whether it is named for evaluation
+        self.corpora: dict[tuple[tuple[str, str | None], bool], Corpus] = {}
 
     def config_with_outputs(self) -> Config:
         """With the size of the vocabulary."""
@@ -68,10 +69,16 @@ class Sources:
     def check_name(self, source: Source) -> None:
         self.files(source)
 
+    def find(self, source: Source) -> list[Path]:
+        key = (source.path, isinstance(source, HeldOutSource))
+        if key not in self.found:
+            self.found[key] = find_files(*key)
+        return self.found[key]
+
     def files(self, source: Source) -> list[Path]:
         if source.path == "builtin":
             return [builtin.builtin_file(self.workdir)]
-        files = find_files(source.path)
+        files = self.find(source)
         if self.config.data.tokenizer is None and not is_index(files[0]):
             suggestion = SUGGESTED_TOKENIZERS.get(self.config.model.vocab_size, "openai-community/gpt2")
             raise ConfigError(
@@ -81,7 +88,8 @@ class Sources:
         return files
 
     def corpus(self, source: Source) -> Corpus:
-        if key_of(source) not in self.corpora:
+        key = (key_of(source), isinstance(source, HeldOutSource))
+        if key not in self.corpora:
             files = self.files(source)
             data = self.config.data
             allow_open_files(4 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
@@ -96,8 +104,8 @@ class Sources:
                 encoder = Encoder(tokenizer, field, data.chat_template, data.skip_bad_lines)
                 shards = [open_cached(source.path, files, encoder, self.max_bytes)]
             self.check_agreement(source, shards)
-            self.corpora[key_of(source)] = Corpus.whole(source.path, shards)
-        return self.corpora[key_of(source)]
+            self.corpora[key] = Corpus.whole(source.path, shards)
+        return self.corpora[key]
 
     def check_agreement(self, source: Source, shards: list[Shard]) -> None:
         if len({shard.mask is None for shard in shards}) > 1:

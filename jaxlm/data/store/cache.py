@@ -15,8 +15,8 @@ from pathlib import Path
 
 from jaxlm.base.errors import DataError, RunError, unless_transient
 from jaxlm.base.paths import cache_folder, write_whole
-from jaxlm.data.formats.decoding import blaming
-from jaxlm.data.formats.files import kind_suffix
+from jaxlm.data.formats.decoding import TextFile, blaming
+from jaxlm.data.formats.names import kind_suffix
 from jaxlm.data.store.indexed import SUMS, Shard, beside, read_shard
 from jaxlm.data.store.integrity import (
     Probe,
@@ -41,15 +41,19 @@ def memo_of(file: Path) -> Path:
     return cache_folder() / "hashes" / digest(stamp(file))
 
 
-def content_hash(file: Path) -> str:
-    memo = memo_of(file)
+def content_hash(file: Path, as_text: bool = False) -> str:
+    """With `as_text`, it is the same however the file is compressed and encoded."""
+    memo = memo_of(file).with_suffix(".text" if as_text else "")
     _, size, _, changed = stamp(file)
     with contextlib.suppress(OSError):
         remembered = memo.read_bytes()
         if re.fullmatch(rb"[0-9a-f]{64}", remembered):
             return remembered.decode()
     with blaming(file), file.open("rb") as raw:
-        value = hashlib.file_digest(raw, "sha256").hexdigest()
+        hasher = hashlib.sha256() if as_text else hashlib.file_digest(raw, "sha256")
+        for chunk in iter(TextFile(file, raw).read, "") if as_text else ():
+            hasher.update(chunk.encode(errors="surrogateescape"))
+    value = hasher.hexdigest()
     # A file written this very moment could be written again with no change in its times.
     if size >= REMEMBERED_FROM and time.time_ns() - changed > 2e9:
         with contextlib.suppress(OSError):

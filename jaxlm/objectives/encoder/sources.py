@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.config.schema import Source
-from jaxlm.data.formats.files import find_files, is_index
+from jaxlm.data.formats.files import is_index
 from jaxlm.data.sampling.sources import ExampleSources
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
@@ -13,10 +13,10 @@ QUICK_TO_READ = 2**30  # bytes of records that a plan checks
 
 class TextEncoderSources(ExampleSources):
     def check_name(self, source: Source) -> None:
-        find_files(source.path)
+        self.find(source)
 
     def readable_files(self, source: Source) -> list[Path]:
-        files = [] if source.path == "builtin" else find_files(source.path)
+        files = [] if source.path == "builtin" else self.find(source)
         if self.max_bytes and sum(file.stat().st_size for file in files if not is_index(file)) > QUICK_TO_READ:
             raise DataError(f"{source.path} is too large to count quickly.")
         return files

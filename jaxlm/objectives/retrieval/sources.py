@@ -5,7 +5,8 @@ from dataclasses import replace
 from jaxlm.base.errors import DataError, is_transient
 from jaxlm.config.schema import Source
 from jaxlm.config.sources import MAIN
-from jaxlm.data.formats.files import TEXT_SUFFIXES, is_index, kind_suffix
+from jaxlm.data.formats.files import is_index
+from jaxlm.data.formats.names import TEXT_SUFFIXES, kind_suffix
 from jaxlm.data.formats.tfrecord import is_tfrecord
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.store.corpus import Corpus
@@ -30,7 +31,8 @@ class ClozeSources(TextEncoderSources):
             return self.corpus(Source("titles", named))
         if is_index(files[0]) or source.path == "builtin":
             return []
-        if all(kind_suffix(file) in TEXT_SUFFIXES for file in files):
+        has_records = self.corpus(source).shards[0].documents > len(files)  # JSONL may be named .txt
+        if not has_records and all(kind_suffix(file) in TEXT_SUFFIXES for file in files):
             return [file.name.partition(".")[0].replace("_", " ") for file in files if file.stat().st_size]
         try:
             return self.corpus(replace(source, text_field="title"))

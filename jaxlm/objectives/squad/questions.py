@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxlm.base.errors import DataError
 from jaxlm.config.schema import Config
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import TextFile, blaming, is_valid
-from jaxlm.data.formats.json_records import Broken, json_records
+from jaxlm.data.formats.json_records import json_records
+from jaxlm.data.formats.records import lower_names
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.samples import Sample
 from jaxlm.data.store.integrity import digest
@@ -37,11 +39,12 @@ class Window(NamedTuple):
 
 def entries(record: Any, place: str) -> Iterator[tuple[str, Any]]:
     """Each question's fields, from the nested form or from the flat one of Hugging Face's data sets."""
+    record = lower_names(record)
     if "question" in record:
         yield place, record
     elif "qas" in record:
         for i, entry in enumerate(record["qas"], 1):
-            yield f"{place}, question {i}", {"context": record["context"], **entry}
+            yield f"{place}, question {i}", {"context": record["context"], **lower_names(entry)}
     else:
         key, word = ("paragraphs", "paragraph") if "paragraphs" in record else ("data", "article")
         for i, inner in enumerate(record[key], 1):
@@ -49,7 +52,7 @@ def entries(record: Any, place: str) -> Iterator[tuple[str, Any]]:
 
 
 def question_of(entry: Any, place: str) -> Question:
-    answers = entry["answers"]
+    answers = lower_names(entry["answers"])
     context = entry["context"]
     if entry.get("is_impossible") or not (answers["text"] if isinstance(answers, dict) else answers):
         raise DataError(
@@ -58,8 +61,8 @@ def question_of(entry: Any, place: str) -> Question:
         )
     if isinstance(answers, dict):
         answers = [dict(text=t, answer_start=s) for t, s in zip(answers["text"], answers["answer_start"], strict=True)]
-    texts = [answer["text"] for answer in answers]
-    starts = [int(answer["answer_start"]) for answer in answers]
+    texts = [answer["text"] for answer in map(lower_names, answers)]
+    starts = [int(answer["answer_start"]) for answer in map(lower_names, answers)]
     if not all(map(is_valid, (context, entry["question"], *texts))):
         raise DataError(f"{place} is not valid UTF-8. Convert the file, with iconv for example.")
     pairs = zip(texts, starts, strict=True)
@@ -71,11 +74,10 @@ def read_questions(files: Sequence[Path]) -> list[Question]:
     questions: dict[str, Question] = {}
     for file in files:
         with blaming(file), file.open("rb") as raw:
-            source = TextFile(file, raw)
-            for line, record in json_records(source, source.read()):
+            for line, record in json_records(TextFile(file, raw)):
                 place = f"{file}, line {line}"
-                if isinstance(record, Broken):
-                    raise DataError(f"{place} {record.reason}. {FORM}")
+                if isinstance(record, BadRecord):
+                    raise DataError(f"{place} {record}. {FORM}")
                 try:
                     for at, entry in entries(record, place):
                         question = question_of(entry, place := at)

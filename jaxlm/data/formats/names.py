@@ -1,0 +1,43 @@
+"""What a file's name says: its kind, and whether it only stands beside the data."""
+
+import re
+from pathlib import Path
+
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
+ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".pkl", ".safetensors", ".h5")
+REFUSED = {
+    **dict.fromkeys((".csv", ".tsv", ".arrow"), "a table, which jaxlm does not read. Save it as JSONL or Parquet"),
+    **dict.fromkeys(ARRAY_SUFFIXES, "a binary array, not text. Give the text, or the tokens as a .bin/.idx pair"),
+}
+SIDE_FILE = re.compile(
+    r"""(readme|licen[cs]e|copying|dataset_infos?|metadata|manifest) (\.\w+)?
+    | (?-i:README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING) ([-_.].*)? \.(txt|md)
+    | (readme[-_.]\w\w | licen[cs]e[-_.](apache|mit|bsd|[al]?gpl|cc|odc|data|code)([-_.\d].*)?) \.(txt|md)
+    | (.*[-_.])? (checksums? | (md5|sha\d+)(sums?)?) (\.txt|\.json)?
+    | (state|config|dataset_dict|tokenizer|tokenizer_config|special_tokens_map) \.json""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def unpacked(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in ARCHIVE_SUFFIXES else file
+
+
+def kind_suffix(file: Path) -> str:
+    """`.jsonl` for `a.JSONL.gz`."""
+    return unpacked(file).suffix.lower()
+
+
+def is_known(file: Path) -> bool:
+    is_archive = unpacked(file) != file and kind_suffix(file) not in (".tar", *REFUSED)
+    is_wikitext = file.name.lower().endswith((".raw", ".tokens")) and file.name.lower().startswith("wiki.")
+    return is_archive or is_wikitext or kind_suffix(file) in (*DATA_SUFFIXES, ".mask", ".sums")
+
+
+def is_leftover(file: Path) -> bool:
+    """Megatron and NeoX leave the sample orders of their runs next to a pair, and DALI an index next to TFRecords."""
+    record_index = file.suffix == ".index" and file.with_suffix(".tfrecord").exists()
+    return record_index or file.match("cache/*_indices/*") or "_indexmap_" in file.name

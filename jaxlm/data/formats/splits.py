@@ -1,0 +1,67 @@
+"""Tells a folder's training, validation and test files apart, by its data set card or else by their names."""
+
+import collections
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import huggingface_hub
+
+from jaxlm.base.errors import some, unless_transient
+from jaxlm.base.log import warn_once
+from jaxlm.data.formats.names import TEXT_SUFFIXES, kind_suffix, unpacked
+
+# The words of Hugging Face's `datasets`.
+WORDS = "(?P<train>train|training)|(?P<validation>validation|valid|dev|val)|(?P<test>test|testing|eval|evaluation)"
+SPLIT_WORD = re.compile(f"(?<![a-z])(?:{WORDS})(?![a-z])", re.IGNORECASE)
+
+
+def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    """A word alone proves nothing, as in `blood_test.txt`. The innermost part of a path that does prove it decides."""
+    words = []
+    splits_of = collections.defaultdict[object, set[str | None]](set)  # by a name without its word and its numbers
+    for file in files:
+        parts = unpacked(file).relative_to(folder).with_suffix("").parts if kind_suffix(file) != ".md" else ()
+        for depth, part in enumerate(parts):
+            for word in list(SPLIT_WORD.finditer(part))[-1:]:
+                rest = re.sub(r"[\W\d_]", "", SPLIT_WORD.sub("", part))
+                words.append((file, word, rest, splits_of[parts[:depth], rest]))
+                splits_of[parts[:depth], rest].add(word.lastgroup)
+    has_train = any("train" in splits for splits in splits_of.values())
+    found = dict.fromkeys(files)
+    for file, word, rest, splits in words:
+        has_partner = len(splits) > 1 and ("train" in splits or not rest)  # wiki.train.txt for wiki.test.txt
+        is_likely = kind_suffix(file) not in TEXT_SUFFIXES and (not rest or (has_train and not found[file]))
+        if has_partner or is_likely or re.search(r"\d-of-\d", word.string):
+            found[file] = word.lastgroup
+    return found
+
+
+def listed_files(card: Path) -> Iterator[tuple[Path, str | None]]:
+    """A README's `data_files` with their splits: those of its default config, or of all if it has none."""
+    configs = (huggingface_hub.metadata_load(card) or {}).get("configs", [])
+    for config in [each for each in configs if each.get("default") or each["config_name"] == "default"] or configs:
+        entries = config.get("data_files", [])
+        for entry in entries if isinstance(entries, list) else [entries]:
+            split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+            word = SPLIT_WORD.search(split)
+            for pattern in patterns if isinstance(patterns, list) else [patterns]:
+                for file in (card.parent / config.get("data_dir", "")).glob(re.sub(r"\*\*$", "**/*", pattern)):
+                    yield file, word.lastgroup if word else "train"
+
+
+def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    card = folder / "README.md"
+    with unless_transient(Exception):  # a README may hold anything
+        listed = dict(listed_files(card)) if card.is_file() else {}
+        if not listed.keys().isdisjoint(files):
+            return {file: listed.get(file, "unlisted") for file in files}
+    return splits_by_name(folder, files)
+
+
+def warn_if_held_out(spec: str, files: Sequence[Path]) -> None:
+    folder = Path(os.path.commonpath([file.parent for file in files]))
+    names = [file.name for file, split in splits_by_name(folder, files).items() if split not in ("train", None)]
+    if 0 < len(names) < len(files):
+        warn_once(f"{spec} also takes files that look held out: {some(names, 4)}. Give their folder to leave them out.")

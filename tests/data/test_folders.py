@@ -1,0 +1,174 @@
+"""A folder gives the documents that its owner means, and says what it left out."""
+
+import gzip
+import json
+import logging
+import lzma
+import os
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.config.load import parse_config
+from jaxlm.data.formats.files import find_files
+from jaxlm.data.sampling.sources import open_sources
+from jaxlm.data.store.indexed import read_shard
+from jaxlm.main import run_command
+from tests.helpers import prepared, stream, text_config
+
+# The training, validation and test files of each, as `datasets` finds them too.
+LAYOUTS = [
+    ["data/train-00000-of-00001.parquet", "data/validation-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"],
+    ["train.jsonl train_2.jsonl", "valid.jsonl", "test.jsonl"],
+    ["train/a.txt train/test_pilot.txt", "dev/a.txt", "test/night_train.txt"],
+    ["en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", ""],
+    ["wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"],
+    ["stories-train.txt", "stories-val.txt", ""],
+    ["train/00.jsonl.zst train/blood_test.jsonl.zst", "val/00.jsonl.zst", "testing/00.jsonl.zst"],
+    ["alpaca_training.json", "", "my_eval.json"],
+]
+CARD = """---
+configs:
+- config_name: small
+  data_files: sample.jsonl
+- config_name: whole
+  default: true
+  data_files:
+  - {split: train, path: ["a/**", "test_tubes.jsonl"]}
+  - {split: validation, path: "b/*.jsonl"}
+---
+"""
+
+
+def make(folder, names):
+    """Each file holds its own name."""
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"text": name}) if ".json" in name else name)
+
+
+def found(folder, pattern="", held_out=False):
+    return " ".join(str(file.relative_to(folder)) for file in find_files(str(folder / pattern), held_out))
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("jaxlm"), "propagate", True)
+    return caplog
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", [str, str.upper])
+def test_training_gets_the_training_split_and_evaluation_the_validation_split(tmp_path, layout, case):
+    train, validation, test = map(case, layout)
+    make(tmp_path, f"{train} {validation} {test} README.md")
+    assert (found(tmp_path), found(tmp_path, held_out=True)) == (train, validation or test)
+
+
+def test_the_layouts_have_the_splits_that_datasets_finds(tmp_path):
+    data_files = pytest.importorskip("datasets.data_files")
+    for number, layout in enumerate(LAYOUTS):
+        folder = tmp_path / str(number)
+        make(folder, " ".join(layout))
+        theirs = data_files.DataFilesDict.from_patterns(data_files.get_data_patterns(str(folder)), str(folder))
+        for split, held_out in (("train", False), ("validation" if "validation" in theirs else "test", True)):
+            assert sorted(theirs[split]) == list(map(str, find_files(str(folder), held_out)))
+
+
+@pytest.mark.parametrize(
+    ("kept", "left"),
+    [
+        ("blood_test.txt contest.txt night_train.txt test.txt test_pilot.txt", ""),
+        ("dev/setup.md evaluation.md testing.md training.md", ""),
+        ("turing_test.jsonl wiki.jsonl", ""),
+        ("latest.jsonl train-0.jsonl turing_test.txt", "test-0.jsonl"),
+        ("corpus.jsonl", "test.jsonl validation-00000-of-00001.txt"),
+        ("training_data/train.jsonl", "training_data/test.jsonl"),
+        ("dev_corpus_train.jsonl", "dev_corpus_test.jsonl"),
+        ("test-0.jsonl test-1.jsonl", ""),
+        ("license_plates.txt manifesto.txt notice.txt readmes.jsonl state.txt", "LICENSE-APACHE.txt license-mit.txt"),
+        ("a.txt", "checksums.txt SHA256SUMS.txt a.md5.txt state.json dataset_dict.json README_zh.md manifest.txt"),
+        ("a.txt", "tokens.npy tokens.npy.gz a.tar.gz data-00000-of-00001.arrow .hidden.txt .git/a.txt"),
+    ],
+)
+def test_a_document_is_not_taken_for_a_split_or_a_side_file(tmp_path, kept, left):
+    make(tmp_path, f"{kept} {left}")
+    assert found(tmp_path) == kept
+
+
+def test_a_readmes_data_files_come_before_the_names(tmp_path):
+    make(tmp_path, "a/x/0.jsonl b/0.jsonl sample.jsonl test_tubes.jsonl train.jsonl")
+    (tmp_path / "README.md").write_text(CARD)
+    assert (found(tmp_path), found(tmp_path, held_out=True)) == ("a/x/0.jsonl test_tubes.jsonl", "b/0.jsonl")
+    (tmp_path / "README.md").write_text("---\nconfigs: [\n---\n")
+    assert found(tmp_path) == "a/x/0.jsonl b/0.jsonl sample.jsonl train.jsonl"
+
+
+def test_a_name_or_a_glob_gets_what_it_asks_for(tmp_path, said):
+    make(tmp_path, "a.txt manifest.txt README.md train.jsonl test.jsonl")
+    assert found(tmp_path, "*.txt") == "a.txt manifest.txt"
+    assert found(tmp_path, "README.md") == "README.md"
+    assert not said.messages
+    assert found(tmp_path, "*.jsonl") == "test.jsonl train.jsonl"
+    assert "look held out: test.jsonl." in said.text
+    assert found(tmp_path, "*") == "a.txt test.jsonl train.jsonl"
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt", "**", "*"])
+def test_links_add_nothing_even_when_they_loop(tmp_path, pattern):
+    make(tmp_path, "in/v1/a.txt in/v2/b.txt")
+    folder = tmp_path / "in"
+    for name, target in {"latest": "v2", "v1/other": "../v2", "v2/other": "../v1", "v1/here": "."}.items():
+        (folder / name).symlink_to(target)
+    (folder / "first.txt").symlink_to("v1/a.txt")
+    os.link(folder / "v2/b.txt", folder / "v2/c.txt")
+    assert found(folder, pattern) == "v1/a.txt v2/b.txt"
+
+
+def test_a_link_does_not_bring_a_held_out_file_into_training(tmp_path):
+    make(tmp_path, "in/train.jsonl in/test.jsonl elsewhere/a.jsonl")
+    (tmp_path / "in/latest.jsonl").symlink_to("test.jsonl")
+    (tmp_path / "in/more").symlink_to("../elsewhere")
+    (tmp_path / "in/up").symlink_to("..")
+    assert found(tmp_path / "in") == "more/a.jsonl train.jsonl"
+
+
+def test_two_pairs_that_share_an_index_are_both_read(tmp_path):
+    make(tmp_path, "a.bin b.bin a.idx")
+    os.link(tmp_path / "a.idx", tmp_path / "b.idx")
+    assert found(tmp_path) == "a.idx b.idx"
+
+
+def test_an_archive_is_left_out_only_beside_the_same_text(tmp_path):
+    text = b"word " * 100_000
+    for name, content in {"a.txt": text, "b.txt": text + b"1", "a.txt.xz": lzma.compress(text)}.items():
+        (tmp_path / name).write_bytes(content)
+    for name in ("a.txt.gz", "b.txt.gz"):
+        (tmp_path / name).write_bytes(gzip.compress(text))
+    assert found(tmp_path) == "a.txt b.txt b.txt.gz"
+    inputs = [str(tmp_path / name) for name in ("a.txt", "a.txt.gz")]
+    assert run_command(["prepare", *inputs, "--tokenizer=bytes", f"--out={tmp_path}/out"]) == 0
+    assert read_shard(tmp_path / "out").documents == 1
+
+
+def test_one_folder_serves_for_training_and_evaluation_and_says_once_what_it_left(tmp_path, said):
+    make(tmp_path, "train.jsonl valid.jsonl test.jsonl state.json")
+    config = parse_config(text_config(tmp_path, eval=str(tmp_path), seq_len=8))
+    for _ in range(2):
+        sources = open_sources(config)
+        sources.check_names()
+    np.testing.assert_equal(sources.held_out()["eval"][0]["inputs"], stream(["valid.jsonl"])[:8])
+    np.testing.assert_equal(jaxlm.get_batch(config, 0)["inputs"][0], stream(["train.jsonl"])[:8])
+    assert [message for message in said.messages if ": train.jsonl." in message] == [
+        f"Took from {tmp_path}: train.jsonl. Left out side files, such as state.json. Left out the test split, such as "
+        "test.jsonl. Left out the validation split, such as valid.jsonl. To read one of those, name it or give a glob."
+    ]
+
+
+def test_a_folder_that_datasets_saved_is_refused_and_not_read_for_its_state(tmp_path):
+    make(tmp_path, "dataset_dict.json train/state.json train/dataset_info.json train/data-00000-of-00001.arrow")
+    with pytest.raises(jaxlm.DataError, match=r"holds no .* train/data-00000-of-00001\.arrow"):
+        prepared(tmp_path)
+    with pytest.raises(jaxlm.DataError, match="Save it as JSONL or Parquet"):
+        prepared(tmp_path / "train/*.arrow")
