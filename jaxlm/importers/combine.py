@@ -6,10 +6,12 @@ import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from jaxlm.base.account import Account
 from jaxlm.base.errors import ConfigError, did_you_mean
+from jaxlm.base.hub import is_local
 from jaxlm.config.load import override
 from jaxlm.config.model import TRAINING_KEYS
 from jaxlm.config.parse import walk
@@ -18,19 +20,12 @@ from jaxlm.config.schema import Config, Custom, ModelConfig, ScheduleConfig
 from jaxlm.config.schema.implications import idle_keys, idle_note
 from jaxlm.importers.layout import PARTS, fit_layout, settle_batch
 from jaxlm.importers.reading import plain_key
+from jaxlm.importers.recipe import PATHS
 
 SIZES = ("width", "layers", "heads", "vocab_size")
 LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
-NEEDED = (
-    "model.width",
-    "model.layers",
-    "model.heads",
-    "data.seq_len",
-    "data.train",
-    "optimizer.lr",
-    "schedule.kind",
-    "train.global_batch",
-)
+NEEDED = "model.width model.layers model.heads data.seq_len data.train optimizer.lr schedule.kind train.global_batch"
+REPORTS = ("trackers.", "checkpoint.", "eval.", "stats.", "trace.", "train.log_every")
 # Each of a group takes the place of the others, where those are of a lower rank.
 RIVALS = (
     LENGTHS,
@@ -87,13 +82,18 @@ def clear_stated_parts(base: Config, account: Account, flags: Mapping[str, Any])
 
 
 def check_values(account: Account) -> None:
-    """Gives them our types. A bad one is told with its place."""
+    """Gives them our types. A bad one is told with its place, or left out if it is only about reports."""
     plain = {key: x for key, x in account.values.items() if not (callable(x) or key in PARTS)}
     try:
         config = override(Config(), plain)
     except ConfigError as error:
         key = next((key for key in plain if str(error).startswith((f"{key} ", f"{key}."))), "")
-        raise ConfigError(f"{account.places(key) or 'The recipe'}: {error}") from None
+        message = f"{account.places(key) or 'The recipe'}: {error}"
+        if not key.startswith(REPORTS):
+            raise ConfigError(message) from None
+        account.warnings.append(f"{message} It is left out.")
+        account.drop(key, "jaxlm does not take this value.")
+        return check_values(account)
     for key in plain:
         account.values[key] = value = value_of(config, key)
         limit = next((limit for start, limit in LARGEST.items() if key.startswith(start)), None)
@@ -110,7 +110,6 @@ def combine(
     for group in RIVALS:
         for key in (key for key in group if key not in flags and set(group) & set(flags)):
             account.drop(key, "A flag takes its place.")
-    account.values |= {key: flags[key] for key in account.values if key in flags and "$" in str(account.values[key])}
     check_values(account)
     start = clear_stated_parts(base or Config(), account, flags)
 
@@ -122,9 +121,8 @@ def combine(
     def build() -> Config:
         config = known_values()
         known = replace(config, train=replace(config.train, steps=config.train.steps or with_length(config).steps or 1))
-        return override(
-            config, {key: x(known) for key, x in account.values.items() if callable(x) and key not in flags}
-        )
+        waiting = {key: x for key, x in account.values.items() if callable(x) and key not in flags}
+        return override(config, {key: compute(known) for key, compute in waiting.items()})
 
     try:
         config = known_values()
@@ -150,17 +148,26 @@ def combine(
     return config, account
 
 
+def is_elsewhere(path: str) -> bool:
+    try:
+        folder = Path(path.partition("*")[0] + "_").expanduser().parent
+        return "://" not in path and is_local(path) and not folder.is_dir()
+    except (OSError, RuntimeError):  # too long, forbidden, or the home of a user who is not here
+        return True
+
+
 def warn_of_mistakes(account: Account, config: Config, flags: Mapping[str, Any]) -> None:
-    for key, value in (
-        (key, x) for key, x in account.values.items() if key not in flags and isinstance(x, str | tuple)
-    ):
+    for key in sorted(PATHS & {*account.values} - {*flags}):
+        value = account.values[key]
+        paths = [source.path for source in value] if isinstance(value, tuple) else [value]
         if unknown := re.search(r"\$\{?[\w.:]+\}?", str(value)):
-            account.warnings.append(f"{key} holds {unknown[0]}, which the recipe does not define. Set it with a flag.")
+            account.warnings.append(f"{key} holds {unknown[0]}, which the recipe does not define. Give --config.{key}.")
+        elif absent := next(filter(is_elsewhere, paths), None):
+            account.warnings.append(f"{key} has {absent}, whose folder is not on this machine. Give --config.{key}.")
     if account.states_model and config.train.init_from and "train.init_from" not in (*account.values, *flags):
         account.warnings.append(
-            f"train.init_from is the base's, and a run takes its model from "
-            f"there ({config.train.init_from}). Set it to "
-            "the weights of this model, or to None."
+            f"train.init_from is the base's, and a run takes its model from there ({config.train.init_from}). "
+            "Set it to the weights of this model, or to None."
         )
     if config.schedule.unit == "steps" and config.schedule.warmup_steps > (config.train.steps or math.inf):
         account.warnings.append("The warm-up is longer than the run. Set schedule.warmup_steps.")
@@ -170,7 +177,7 @@ def note_the_rest(account: Account, config: Config, start: Config, flags: Mappin
     keys = [key for key, _ in walk() if ".N." not in key]
     has_length = config.stages or any(value_of(config, key) for key in LENGTHS)
     idle = idle_keys(config)
-    needed = [key for key in NEEDED if key != "data.train" or not config.data.mixture]
+    needed = [key for key in NEEDED.split() if key != "data.train" or not config.data.mixture]
     if not has_length:
         needed.append("train.steps")
     for key in keys:
@@ -179,12 +186,8 @@ def note_the_rest(account: Account, config: Config, start: Config, flags: Mappin
             account.assumed[key] = f"{account.left_open.get(key, 'No source sets it')}, so this is {whose}."
     account.assumed = {key: why for key, why in account.assumed.items() if key not in flags}
     for note in (note for note in account.keys if note.status == "mapped" and note.targets):
-        own = [f"{key} (a flag takes its place)" if key in flags else key for key in dict.fromkeys(note.targets)]
-        note.note = (
-            f"{' and '.join(own)}. {note.note}"
-            if note.note and note.note != " and ".join(note.targets)
-            else " and ".join(own)
-        )
+        own = " and ".join(key + " (a flag takes its place)" * (key in flags) for key in dict.fromkeys(note.targets))
+        note.note = own if note.note in ("", " and ".join(note.targets)) else f"{own}. {note.note}"
 
 
 def blocking(account: Account, waived: Collection[str]) -> list[str]:
@@ -196,9 +199,8 @@ def blocking(account: Account, waived: Collection[str]) -> list[str]:
     blockers = [note for note in account.keys if note.status == "unsupported" and note.blocks]
     unused = next((word for word in waived if not any(matches(word, note.key) for note in account.keys)), None)
     if unused:
-        raise ConfigError(
-            f"--waive names {unused}, which no source has.{did_you_mean(unused, [n.key for n in blockers])}"
-        )
+        hint = did_you_mean(unused, [note.key for note in blockers])
+        raise ConfigError(f"--waive names {unused}, which no source has.{hint}")
     for note in blockers:
         if any(matches(word, note.key) for word in waived):
             note.blocks = False

@@ -52,16 +52,13 @@ def settle_batch(account: Account, config: Config, devices: int | None, flags: M
         replicas = max((given or ASSUMED_DEVICES) // model_devices, 1)
         if not given:
             account.warnings.append(
-                f"The recipe's batch depends on the number of GPUs, which it leaves open. "
-                f"{replicas * model_devices} are "
-                "assumed. Give --devices=N or --config.train.global_batch."
+                "The recipe's batch depends on the number of GPUs, which it leaves open. "
+                f"{replicas * model_devices} are assumed. Give --devices=N or --config.train.global_batch."
             )
     size = micro or config.train.micro_batch or 1
-    account.assume(
-        "train.global_batch",
-        size * (accumulation_steps or 1) * replicas,
-        f"It is {size} x {accumulation_steps or 1} gradient accumulation steps x {replicas} replicas.",
-    )
+    steps = accumulation_steps or 1
+    why = f"It is {size} x {steps} gradient accumulation steps x {replicas} replicas."
+    account.assume("train.global_batch", size * steps * replicas, why)
     for note in account.keys:
         note.targets = ["train.global_batch" if key in PARTS else key for key in note.targets]
     for key in PARTS:
@@ -93,9 +90,7 @@ def fit_layout(account: Account, build: Callable[[], Config], devices: int | Non
         if fault() is None:
             break
     else:
-        last = fault()
-        account.values = original
-        raise last or first
+        raise fault() or first
     for key in [key for key in dropped if key in original]:  # take back whatever was not in the way
         account.values[key] = original[key]
         if fault():

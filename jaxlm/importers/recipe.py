@@ -1,19 +1,29 @@
 """Applies a framework's table to a recipe's keys."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlm.base.account import Account, Note
 from jaxlm.base.errors import ConfigError, did_you_mean, either
-from jaxlm.importers.reading import Entry, plain_key
+from jaxlm.config.schema.implications import resume_kind
+from jaxlm.importers.reading import Entry, plain_key, scalar
 from jaxlm.importers.table import Framework, Row
 
 KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
 BAD_VALUE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
+PATHS = {"data.train", "data.mixture", "data.eval", "data.eval_sets", "data.tokenizer", "train.init_from"}
+# The key to ask for, in place of one that has no flag or is long to type.
+ASKED = {"data.mixture": "data.train", "data.eval_sets": "data.eval"}
+ASKED |= dict.fromkeys(("batch.accumulation_steps", "batch.replicas", "batch.devices"), "train.global_batch")
 
 
 def is_open(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() == "auto")
+
+
+def is_blank(value: Any) -> bool:
+    return all(map(is_blank, value)) if isinstance(value, list) else str(value).strip() in ("", "???", "None")
 
 
 class Recipe:
@@ -26,34 +36,67 @@ class Recipe:
         self.entries = dict[str, Entry]()
         self.notes = dict[str, list[Note]]()
         self.last = entries[0]
+        self.names = [framework.rename(plain_key(entry.key)) for entry in entries]
+        self.missing = list[str]()
         seen: dict[str, Entry] = {}
-        for entry in entries:
-            name = framework.rename(plain_key(entry.key))
+        for name, written in zip(self.names, entries, strict=True):
             row = framework.row(name)
-            before = seen.setdefault(plain_key(entry.key), entry)
-            if before.value != entry.value and row and row.status != "no_effect":
-                earlier = before.place.removeprefix(entry.place.rpartition("line")[0])
-                raise ConfigError(f"{entry} repeats the key {entry.key} of {earlier}, with another value. Keep one.")
-            if not is_open(entry.value):
-                before = self.entries.setdefault(name, entry)
-                if before.value != entry.value and row and row.status == "mapped":
-                    raise ConfigError(f"{entry} contradicts {before}. Make them agree.")
+            before = seen.setdefault(plain_key(written.key), written)
+            if before.value != written.value and row and row.status != "no_effect":
+                earlier = before.place.removeprefix(written.place.rpartition("line")[0])
+                raise ConfigError(f"{written} repeats the key {written.key} of {earlier} with another value. Keep one.")
+            entry = written._replace(value=self.known_value(written, row))
             note = self.first_note(name, entry, row)
             self.account.keys.append(note)
             self.notes.setdefault(name, [])
             if not is_open(entry.value):
+                before = self.entries.setdefault(name, entry)
+                if before.value != entry.value and row and row.status == "mapped":
+                    raise ConfigError(f"{entry} contradicts {before}. Make them agree.")
                 self.notes[name].append(note)
+        if self.missing:
+            raise ConfigError("\n  ".join(["These change the training, and have no value:", *self.missing[:30]]))
+
+    def known_value(self, entry: Entry, row: Row | None) -> Any:
+        """Its own, unless that is blank, Hydra's `???`, or a `${...}` that the recipe does not define."""
+        value = entry.value
+        is_unknown = value == "???" or "${" in str(value)
+        if not row or row.status != "mapped" or value is None or not (is_unknown or is_blank(value)):
+            return value
+        targets = row.text.split()
+        if PATHS & {*targets} and not is_blank(value):
+            return value  # the rest of the path still tells what it was
+        if row.text in self.flags and not (row.kind or row.convert):
+            return scalar(str(self.flags[row.text]))
+        needed = [ours for ours in targets if ours not in self.flags and ASKED.get(ours) not in self.flags]
+        flags = " and ".join(dict.fromkeys(f"--config.{ASKED.get(ours, ours)}" for ours in needed))
+        advice = f"Give {flags}." if flags else "Write its value there."
+        if not (targets and all(map(self.can_do_without, needed))):
+            self.missing += [f"{entry}: {advice}"] if is_unknown else []
+            return value
+        if needed and (is_unknown or needed[0].startswith("data.")):
+            self.warn(f"{entry} has no value yet, so it is left out. {advice}")
+        return None
+
+    def can_do_without(self, ours: str) -> bool:
+        if ours in ("train.micro_batch", "batch.accumulation_steps", "batch.replicas"):
+            rows = filter(None, map(self.framework.row, self.names))
+            return "train.global_batch" in (*self.flags, *(row.text for row in rows))
+        return ours in (*PATHS, "batch.devices") or resume_kind(ours) in ("silent", "harmless")
 
     def first_note(self, name: str, entry: Entry, row: Row | None) -> Note:
         if row is None:
             hint = did_you_mean(name[:100], self.framework.rows)
             reason = f"jaxlm does not know this key of {self.framework.title}.{hint}"
-            return Note(entry.key, "unsupported", reason, entry.place, blocks=entry.value is not None)
+            is_harmless = re.search(self.framework.harmless, name)
+            if is_harmless:
+                self.warn(f"{entry} is left out, since by its name it does not change the training. {reason}")
+            return Note(entry.key, "unsupported", reason, entry.place, entry.value is not None and not is_harmless)
         if is_open(entry.value):
-            why = f"{entry.key} is {'auto' if entry.value else 'null'}"
+            why = f"{entry.key} is {'auto' if entry.value else 'unset'}"
             if row.status == "mapped":
                 self.account.left_open |= dict.fromkeys(row.text.split(), why)
-            return Note(entry.key, "no_effect", f"It is {entry.value or 'null'}, and so sets nothing.", entry.place)
+            return Note(entry.key, "no_effect", f"It is {entry.value or 'unset'}, and so sets nothing.", entry.place)
         if row.status == "unsupported" and self.is_among(entry.value, row.allowed):
             return Note(entry.key, "no_effect", "With this value it asks for nothing that jaxlm lacks.", entry.place)
         if row.status == "mapped":  # until `set` says what it feeds
@@ -93,16 +136,19 @@ class Recipe:
         """For a key whose default depends on other keys."""
         return self[name] if name in self.entries else default
 
+    def is_auto(self, ours: str) -> bool:
+        return self.account.left_open.get(ours, "").endswith("auto")
+
     def first_given(self, *names: str) -> str | None:
         """The first of these keys whose value is neither unset, false nor 0."""
         return next((name for name in names if self[name]), None)
 
     def set(self, ours: str, value: Any, *names: str, remark: str = "") -> None:
-        """`names` are the keys that the value follows from. If the recipe has none of them, it is assumed."""
+        """`names` are the keys that the value follows from. With none of them it is assumed, unless it is `auto`."""
         account = self.account
         stated = [name for name in names if name in self]
         if not stated:
-            if ours not in account.values:
+            if ours not in account.values and not self.is_auto(ours):
                 absent = f"{names[0]} is not set, so this is" if names else "This is"
                 account.assume(ours, value, remark or f"{absent} {self.framework.title}'s default.")
             return

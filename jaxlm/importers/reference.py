@@ -28,12 +28,9 @@ def code(names: str) -> str:
 
 def meaning(row: Row) -> str:
     if row.status == "mapped":
-        values = (
-            f"It takes {either(row.convert)}." if isinstance(row.convert, Mapping) and True not in row.convert else ""
-        )
-        return " ".join(
-            filter(None, [f"{code(row.text)}." if row.text else "It is read with others.", values, row.remark])
-        )
+        choices = row.convert if isinstance(row.convert, Mapping) else {}
+        values = f" It takes {either(choices)}." if choices and True not in choices else ""
+        return f"{code(row.text) or 'It is read with others'}.{values} {row.remark}".rstrip()
     if row.status == "no_effect":
         return f"No effect. {row.text}"
     return f"Unsupported {f'unless it is {either(row.allowed)}' if row.allowed else 'when set'}. {row.text}"
@@ -55,11 +52,8 @@ def lines() -> Iterator[str]:
         yield ""
     yield "## Hugging Face\n\n| Family | Key: ours, under `model` |\n|---|---|"
     for family in FAMILIES.values():
-        yield (
-            f"| {family.title} | "
-            + "; ".join(f"`{key}`: {code(' '.join(x[1:]))}" for key, x in family.keys.items())
-            + " |"
-        )
+        keys = "; ".join(f"`{key}`: {code(' '.join(x[1:]))}" for key, x in family.keys.items())
+        yield f"| {family.title} | {keys} |"
 
 
 def render() -> str:

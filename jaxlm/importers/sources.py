@@ -48,6 +48,25 @@ def named_recipe(file: Path, section: Section, name: str | None) -> Section | No
     return section[name or recipes[0]] if recipes else None
 
 
+def hydra_defaults(file: Path, section: Section, waived: Collection[str]) -> Account:
+    """Takes the list out of the section. A file that it brings in stops the import, unless it only tunes speed."""
+    place = f"{file}, line {next(line for key, _, line in section.pairs if key == 'defaults')}"
+    section.pairs = [pair for pair in section.pairs if pair[0] != "defaults"]
+    lacking = []
+    for item in section["defaults"]:
+        for group, option in item.items() if isinstance(item, dict) else [(".", item)]:
+            row = NEMO.row(NEMO.rename(group.partition("@")[2]))
+            if option not in (None, "_self_") and "hydra/" not in group and not (row and row.status == "no_effect"):
+                lacking.append(f"{group.rpartition(' ')[2].partition('@')[0]}/{option}")
+    if not lacking:
+        return Account(keys=[Note("defaults", "no_effect", "It brings in nothing that changes the training.", place)])
+    reason = f"It brings in {', '.join(lacking[:8])}, which jaxlm does not read."
+    if "defaults" not in waived:
+        advice = "Import what the Hydra program prints with --cfg job, or add --waive=defaults."
+        raise ConfigError(f"defaults at {place}: {reason} {advice}")
+    return Account(keys=[Note("defaults", "unsupported", reason, place, blocks=True)])
+
+
 def known_share(framework: Framework, found: Sequence[Entry]) -> float:
     return sum(framework.row(framework.rename(plain_key(entry.key))) is not None for entry in found) / len(found)
 
@@ -86,6 +105,7 @@ def read_sources(
 ) -> list[Account]:
     accounts = list[Account]()
     scripts = list[Account]()
+    lists = list[Account]()
     files = list[list[Entry]]()
     grouped = dict[Framework, list[Entry]]()
     has_recipes = False
@@ -103,6 +123,8 @@ def read_sources(
         if "layers_per_ipu" not in section and ("model_type" in section or "architectures" in section):
             accounts.append(read_hugging_face(source, file, section))
             continue
+        if isinstance(section.get("defaults"), list):
+            lists.append(hydra_defaults(file, section, waived))
         chosen = named_recipe(file, section, recipe)
         found = interpolate(list(entries(file, chosen or section)))
         has_recipes = has_recipes or bool(chosen)
@@ -117,10 +139,10 @@ def read_sources(
     if recipe and not has_recipes:
         raise ConfigError("--recipe chooses among the named recipes of Graphcore's YAML, and no source has any.")
 
-    for found in sorted(
-        files, key=lambda found: not any(plain_key(entry.key).endswith("num_layers") for entry in found)
-    ):
+    files.sort(key=lambda found: not any(plain_key(entry.key).endswith("num_layers") for entry in found))
+    for found in files:
         # A part of a recipe, such as its paths, goes with the rest of it if it can.
         shares = {framework: known_share(framework, found) for framework in (*grouped, *FRAMEWORKS)}
         grouped.setdefault(max(shares, key=shares.__getitem__), []).extend(found)
-    return accounts + [Recipe(framework, found, flags).translate() for framework, found in grouped.items()] + scripts
+    accounts += [Recipe(framework, found, flags).translate() for framework, found in grouped.items()]
+    return accounts + scripts + lists

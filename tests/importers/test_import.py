@@ -20,7 +20,7 @@ MEANINGS = {
         "schedule.warmup_steps": 10,
         "schedule.kind": "linear_floored",
     },
-    "deepspeed": {"optimizer.lr": 1e-5, "optimizer.beta2": 0.999, "schedule.warmup_shape": "log", "train.steps": 50},
+    "deepspeed": {"optimizer.lr": 1e-3, "optimizer.beta2": 0.999, "schedule.warmup_shape": "log", "train.steps": 50},
     "megatron": {
         "model.layers": 2,
         "model.mlp_width": 256,
@@ -147,7 +147,7 @@ def test_flags_then_sources_then_defaults_then_the_base(tmp_path):
     sources = tmp_path / "hugging_face", tmp_path / "deepspeed"
     _, account, config = imported(tmp_path, *sources, "--config=d1536_L16:adamh", "--config.model.layers=3")
     assert (config.model.layers, config.model.width, config.model.qk_norm) == (3, 32, False)
-    assert (config.optimizer.name, config.optimizer.lr, config.optimizer.beta2) == ("adamw", 1e-5, 0.999)
+    assert (config.optimizer.name, config.optimizer.lr, config.optimizer.beta2) == ("adamw", 1e-3, 0.999)
     assumed = {each["key"]: each["value"] for each in account["assumed"]}
     assert (assumed["optimizer.clip_norm"], assumed["data.seq_len"], assumed["optimizer.beta2"]) == (0.1, 4096, 0.999)
 

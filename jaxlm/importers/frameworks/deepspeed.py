@@ -1,36 +1,24 @@
 """DeepSpeed's JSON: the optimizer, its schedule, the precision and ZeRO. It names no model."""
 
 from jaxlm.importers.recipe import Recipe
-from jaxlm.importers.table import (
-    LAUNCH,
-    LOADING,
-    LOGS,
-    PRECISE,
-    SAVING,
-    SPEED,
-    Framework,
-    idle,
-    into,
-    only,
-    positive,
-    text,
-    to,
-)
+from jaxlm.importers.table import LAUNCH, LOADING, LOGS, PRECISE, SAVING, SPEED, Framework, idle, into, only, to
 
 PARAMS = "optimizer.params."
 SCHEDULER = "scheduler.params."
 ZERO = "zero_optimization."
-OPTIMIZERS = {
-    **dict.fromkeys(("Adam", "AdamW", "FusedAdam", "cpu_adam", "cpu_torch_adam"), "adamw"),
-    **{"Lamb": "lamb", "SGD": "sgd", "Muon": "muon"},
-}
+OPTIMIZERS = dict.fromkeys(("Adam", "AdamW", "FusedAdam", "cpu_adam", "cpu_torch_adam"), "adamw")
+OPTIMIZERS |= {"Lamb": "lamb", "SGD": "sgd", "Muon": "muon"}
+MUON = {"muon.scale": "shape_scaling", "muon.factor": 1.0, "muon.matrices": "with_routers", "decay_vectors": True}
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfp16": "bfloat16", "bfloat16": "bfloat16"}
+TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfp16": "bfloat16"}
+TYPES |= {name: name for name in ("bfloat16", "float16")}
+SWITCHES = {"fp16.enabled": "float16", "bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16"}
+UNREAD = "The framework does not read it."
+WITH_ENABLED = "It matters only with its section's `enabled`."
 STAYS = "Parameters stay on the device. That changes the memory, and not the result."
 SECTIONS_OFF = "amp progressive_layer_drop curriculum_learning data_efficiency elasticity eigenvalue quantize_training"
-SECTIONS_OFF += " compression_training.layer_reduction"
-WITH_ENABLED = "It matters only with its section's `enabled`."
-COMPRESSIONS = "weight_quantization activation_quantization sparse_pruning row_pruning head_pruning channel_pruning"
+# DeepSpeed passes over a key that it does not know. One with these words may be a slip, or be read by the script.
+NOT_OF_TRAINING = r"^(?!.*(optimizer\.|sched|fp16|bf16|grad|batch|lr|learning|decay|warmup|epoch|step|dropout|seed))"
 
 
 def under(prefix: str, names: str) -> str:
@@ -48,39 +36,34 @@ ENGINE = {
     f"{PARAMS}eps": into("optimizer.eps", float, 1e-8),
     f"{PARAMS}momentum": to("optimizer.momentum"),
     under(PARAMS, "muon_lr adam_lr"): into("optimizer.lr optimizer.adam_lr", float),
-    f"{PARAMS}ns_method": idle(SPEED),
+    f"{PARAMS}adam_w_mode": into("optimizer.name", bool, True),
     f"{PARAMS}amsgrad": to("optimizer.amsgrad"),
     f"{PARAMS}bias_correction": to("optimizer.bias_correction"),
     under(PARAMS, "max_coeff min_coeff"): only(reason="Our LAMB does not bound its trust ratio."),
     under(PARAMS, "freeze_step var_freeze_step"): only(reason="It belongs to an optimizer with compressed moments."),
     under(PARAMS, "nesterov dampening maximize eps_inside_sqrt max_grad_norm"): only(),
-    under(PARAMS, "torch_adam fused foreach cuda_aware comm_backend_name set_grad_none")
-    + " optimizer.legacy_fusion": idle(SPEED),
+    f"{PARAMS}torch_adam": into("optimizer.weight_decay", bool, remark="PyTorch's AdamW decays by 0.01 by default."),
+    under(PARAMS, "fused foreach cuda_aware comm_backend_name set_grad_none ns_method"): idle(SPEED),
     "scheduler.type": into("schedule.kind", str),
-    f"{SCHEDULER}warmup_max_lr": into("optimizer.lr", float),
+    f"{SCHEDULER}warmup_max_lr": into("optimizer.lr", float, remark="WarmupDecayLR's default is 0.001."),
     f"{SCHEDULER}warmup_min_lr": into("schedule.warmup_from schedule.min_lr", float, 0.0),
     f"{SCHEDULER}warmup_num_steps": into("schedule.warmup_steps", int, 1000),
     f"{SCHEDULER}warmup_type": into("schedule.warmup_shape", str, "log"),
     f"{SCHEDULER}total_num_steps": into("train.steps", int),
     f"{SCHEDULER}warmup_min_ratio": into("schedule.warmup_from", float, 0.0),
-    f"{SCHEDULER}cos_min_ratio": into(
-        "schedule.min_lr", float, 1e-4, "DeepSpeed's cosine runs one step ahead of ours."
-    ),
+    f"{SCHEDULER}cos_min_ratio": into("schedule.min_lr", float, 1e-4, "DeepSpeed's cosine is a step ahead of ours."),
     f"{SCHEDULER}last_batch_iteration": only(-1),
-    "fp16.enabled bf16.enabled bfloat16.enabled": into("precision.compute", bool),
+    "fp16.enabled bf16.enabled bfloat16.enabled torch_autocast.enabled": into("precision.compute", bool),
+    "torch_autocast.dtype": into("precision.compute", str, "float16"),
     "fp16.loss_scale": into("precision.loss_scale.initial precision.loss_scale.window", float, 0),
     "fp16.initial_scale_power": into("precision.loss_scale.initial", int, 16),
     "fp16.loss_scale_window": into("precision.loss_scale.window", int, 1000),
     "fp16.hysteresis": into("precision.loss_scale.hysteresis", int, 2),
     "fp16.min_loss_scale": into("precision.loss_scale.floor", float, 1),
     "fp16.consecutive_hysteresis": only(under="precision.loss_scale"),
-    "fp16.fp16 fp16.type fp16.opt_level "
-    + under("bf16.", "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale")
-    + " "
-    + under(ZERO, "prefetch_bucket_size param_persistence_threshold max_live_parameters"): idle(
-        "DeepSpeed does not read it."
-    ),
-    "fp16.auto_cast fp16.fp16_master_weights_and_grads data_types.grad_accum_dtype": idle(PRECISE),
+    "fp16.fp16 fp16.type fp16.opt_level bf16.*scale* bf16.hysteresis": idle(UNREAD),
+    "fp16.auto_cast fp16.*master_weights_and_grads bf16.* bfloat16.* data_types.* torch_autocast.* "
+    "seq_parallel_communication_data_type optimizer.params.fp32_optimizer_states": idle(PRECISE),
     "fp32_allreduce": into("precision.reduce", bool),
     "communication_data_type": into("precision.reduce", str),
     f"{ZERO}stage": to("mesh.zero", 0),
@@ -88,118 +71,97 @@ ENGINE = {
     f"{ZERO}cpu_offload": to("train.offload_optimizer"),
     under(ZERO, "offload_param.device cpu_offload_params"): only("none", False, reason=STAYS, blocks=False),
     under(ZERO, "zero_hpz_partition_size mics_shard_size"): only(1, -1, reason="Set mesh.zero_group.", blocks=False),
-    under(ZERO, "zero_quantized_weights zero_quantized_gradients zero_quantized_nontrainable_weights"): only(),
-    under(
-        ZERO,
-        "allgather_partitions allgather_bucket_size overlap_comm reduce_scatter reduce_bucket_size sub_group_size "
-        "contiguous_gradients round_robin_gradients stage3_max_live_parameters stage3_max_reuse_distance "
-        "stage3_prefetch_bucket_size stage3_param_persistence_threshold stage3_model_persistence_threshold "
-        "memory_efficient_linear ignore_unused_parameters use_multi_rank_bucket_allreduce cpu_offload_use_pin_memory "
-        "find_unused_parameters legacy_stage1 mics_hierarchical_params_gather offload_optimizer.* offload_param.*",
-    ): idle(SPEED),
-    under(
-        ZERO,
-        "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save elastic_checkpoint "
-        "gather_16bit_weights_on_model_save load_from_fp32_weights",
-    )
-    + " checkpoint.* nebula.*": idle(SAVING),
-    "prescale_gradients gradient_predivide_factor sparse_gradients zero_allow_untested_optimizer disable_allgather "
-    "zero_force_ds_cpu_optimizer bf16.immediate_grad_update aio.* compile.* pipeline.* "
-    "activation_checkpointing.*": idle(SPEED),
+    under(ZERO, "zero_quantized_* zenflow.*"): only(),
+    "gradient_allreduce_op": only("mean"),
+    f"{ZERO}*_on_model_save {ZERO}elastic_checkpoint checkpoint.* nebula.* datastates.*": idle(SAVING),
+    f"{ZERO}* prescale_gradients gradient_predivide_factor sparse_gradients zero_allow_untested_optimizer "
+    "disable_allgather zero_force_ds_cpu_optimizer aio.* compile.* pipeline.* activation_checkpointing.* "
+    "optimizer.legacy_fusion graph_harvesting tensor_parallel.* expert_parallel.* use_data_before_expert_*": idle(
+        SPEED
+    ),
     "wall_clock_breakdown memory_breakdown dump_state flops_profiler.* comms_logger.* csv_monitor.* comet.* timers.* "
-    "tensorboard.output_path tensorboard.job_name": idle(LOGS),
+    "log_level tensorboard.*": idle(LOGS),
+    "tensorboard.enabled": to("trackers.tensorboard"),
     "dataloader_drop_last": idle(LOADING),
-    "autotuning.* hybrid_engine.*": idle(LAUNCH),
+    "autotuning.* hybrid_engine.* weight_quantization.* managed_gradient_accumulation": idle(LAUNCH),
     "sparse_attention.*": only(reason="jaxlm has no block-sparse attention."),
-    " ".join(f"compression_training.{name}.shared_parameters.enabled" for name in COMPRESSIONS.split()): only(),
-    " ".join(f"compression_training.{name}.*" for name in COMPRESSIONS.split()): idle(WITH_ENABLED),
+    under("compression_training.", "*.shared_parameters.enabled layer_reduction.enabled"): only(),
     " ".join(f"{name}.enabled" for name in SECTIONS_OFF.split()): only(),
-    " ".join(f"{name}.*" for name in SECTIONS_OFF.split()): idle(WITH_ENABLED),
+    "compression_training.* " + " ".join(f"{name}.*" for name in SECTIONS_OFF.split()): idle(WITH_ENABLED),
 }
 TABLE = ENGINE | {
-    "gradient_clipping": into("optimizer.clip_norm", float, 0),
+    "gradient_clipping": to(
+        "optimizer.clip_norm", 1.0, lambda norm: max(norm, 0) or None, "Until June 2026 the default was 0."
+    ),
     f"{PARAMS}weight_decay": into("optimizer.weight_decay", float, 0.0),
-    f"{PARAMS}adam_w_mode": into("", bool, True),
     "steps_per_print": to("train.log_every", None, lambda steps: 10**9 if steps in ("inf", "Infinity") else steps),
     "tensor_parallel.autotp_size tensor_parallel.tp.tp_size": to("mesh.tensor", None, lambda size: size or 1),
     "sequence_parallel_size": to("mesh.context"),
-    "tensorboard.enabled": to("trackers.tensorboard"),
     "wandb.enabled": into("trackers.wandb.project", bool),
     "wandb.project": into("trackers.wandb.project", str, "deepspeed"),
-    "wandb.team": to("trackers.wandb.entity", None, text),
-    "wandb.group": to("trackers.wandb.group", None, text),
+    "wandb.team": to("trackers.wandb.entity"),
+    "wandb.group": to("trackers.wandb.group"),
 }
 
 
-def is_auto(r: Recipe, ours: str) -> bool:
-    return r.account.left_open.get(ours, "").endswith("auto")
-
-
-def precision(r: Recipe, named: str | None = None, *also: str) -> None:
-    switches = {"fp16.enabled": "float16", "bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16"}
-    chosen = [(name, kind) for name, kind in switches.items() if r[name]] + [(name, named) for name in also if named]
-    for name, kind in chosen:
-        r.set("precision.compute", kind, name)
-    if not chosen and not is_auto(r, "precision.compute"):
-        r.set("precision.compute", "float32", *switches)
-    if r["fp16.loss_scale"]:
-        r.set("precision.loss_scale.initial", r["fp16.loss_scale"], "fp16.loss_scale")
+def precision(r: Recipe, key: str, is_on: bool = True) -> None:
+    """`key` names a type, as the sections' switches do."""
+    for name in (name for name in SWITCHES if r[name]):
+        r.set("precision.compute", SWITCHES[name], name)
+    if is_on and (kind := r.choose(key, TYPES)):
+        r.set("precision.compute", kind, key)
+    if "precision.compute" not in r.account.values and not r.is_auto("precision.compute"):
+        r.set("precision.compute", "float32", *SWITCHES)
+    static = r["fp16.loss_scale"]
+    names = ["fp16.loss_scale"] if static else ["fp16.initial_scale_power", "fp16.loss_scale"]
+    r.set("precision.loss_scale.initial", static or 2.0 ** r["fp16.initial_scale_power"], *names)
+    if static:
         r.set("precision.loss_scale.window", 0, "fp16.loss_scale")
     else:
-        r.set(
-            "precision.loss_scale.initial",
-            2.0 ** r["fp16.initial_scale_power"],
-            "fp16.initial_scale_power",
-            "fp16.loss_scale",
-        )
-        for ours, theirs in {
-            "window": "loss_scale_window",
-            "hysteresis": "hysteresis",
-            "floor": "min_loss_scale",
-        }.items():
-            r.set(f"precision.loss_scale.{ours}", r[f"fp16.{theirs}"], f"fp16.{theirs}")
-    reduce_dtype = r.choose("communication_data_type", TYPES)
-    if reduce_dtype or r["fp32_allreduce"]:
-        r.set(
-            "precision.reduce",
-            reduce_dtype or "float32",
-            "communication_data_type" if reduce_dtype else "fp32_allreduce",
-        )
-
-
-def muon(r: Recipe) -> None:
-    """Its Adam has other defaults than DeepSpeed's Adam, and it decays every weight."""
-    variant = {"muon.scale": "shape_scaling", "muon.factor": 1.0, "muon.matrices": "with_routers"}
-    for ours, value in (variant | {"decay_vectors": True}).items():
-        r.set(f"optimizer.{ours}", value, "optimizer.type")
-    betas = r.get(f"{PARAMS}betas", (0.9, 0.95))
-    for ours, beta in zip(("beta1", "beta2"), betas, strict=True):
-        r.set(f"optimizer.{ours}", beta, f"{PARAMS}betas")
-    r.set("optimizer.eps", r.get(f"{PARAMS}eps", 1e-10), f"{PARAMS}eps")
-    for ours, own, default in (("lr", "muon_lr", 0.02), ("adam_lr", "adam_lr", 3e-4)):
-        name = next((name for name in (f"{SCHEDULER}warmup_max_lr", PARAMS + own, f"{PARAMS}lr") if name in r), None)
-        if name or not is_auto(r, "optimizer.lr"):
-            r.set(f"optimizer.{ours}", r[name] if name else default, name or PARAMS + own)
+        r.set("precision.loss_scale.window", r["fp16.loss_scale_window"], "fp16.loss_scale_window")
+        r.set("precision.loss_scale.hysteresis", r["fp16.hysteresis"], "fp16.hysteresis")
+        r.set("precision.loss_scale.floor", r["fp16.min_loss_scale"] or 1e-30, "fp16.min_loss_scale")  # ours is above 0
+    if kind := r.choose("communication_data_type", TYPES):
+        r.set("precision.reduce", kind, "communication_data_type")
+    elif r["fp32_allreduce"]:
+        r.set("precision.reduce", "float32", "fp32_allreduce")
 
 
 def optimizer(r: Recipe) -> None:
-    if name := r.choose("optimizer.type", OPTIMIZERS):
+    name = r.choose("optimizer.type", OPTIMIZERS)
+    if str(r["optimizer.type"]).lower() == "adam" and not r[f"{PARAMS}adam_w_mode"]:
+        r.set("optimizer.name", "adam", "optimizer.type", f"{PARAMS}adam_w_mode")
+    elif name:
         r.set("optimizer.name", name, "optimizer.type")
-    if name == "muon":
-        return muon(r)
     if name == "lamb":
         r.warn("DeepSpeed's LAMB bounds the trust ratio, and applies it to biases too. Ours does neither.")
-    beta1, beta2 = r[f"{PARAMS}betas"]
-    for ours, value, key in (("beta1", beta1, "betas"), ("beta2", beta2, "betas"), ("eps", r[f"{PARAMS}eps"], "eps")):
-        if PARAMS + key in r or (name and not is_auto(r, f"optimizer.{ours}")):
-            r.set(f"optimizer.{ours}", value, PARAMS + key)
-    if f"{SCHEDULER}warmup_max_lr" in r:
-        r.set("optimizer.lr", r[f"{SCHEDULER}warmup_max_lr"], f"{SCHEDULER}warmup_max_lr")
-        r.ignore("The scheduler's warmup_max_lr takes its place.", f"{PARAMS}lr")
-        if r[f"{PARAMS}lr"] != r[f"{SCHEDULER}warmup_max_lr"] and f"{PARAMS}lr" in r:
-            r.warn(f"{r.entries[PARAMS + 'lr']} is not the scheduler's warmup_max_lr, which is the rate that is used.")
-    elif f"{PARAMS}lr" in r or (name and not is_auto(r, "optimizer.lr")):
-        r.set("optimizer.lr", r[f"{PARAMS}lr"], f"{PARAMS}lr")
+    is_muon = name == "muon"  # its Adam has other defaults than DeepSpeed's Adam
+    for ours, value in MUON.items() if is_muon else ():
+        r.set(f"optimizer.{ours}", value, "optimizer.type")
+    if name or f"{PARAMS}betas" in r:
+        betas = r.get(f"{PARAMS}betas", (0.9, 0.95 if is_muon else 0.999))
+        for ours, beta in zip(("beta1", "beta2"), betas, strict=True):
+            r.set(f"optimizer.{ours}", beta, f"{PARAMS}betas")
+    if name or f"{PARAMS}eps" in r:
+        r.set("optimizer.eps", r.get(f"{PARAMS}eps", 1e-10 if is_muon else 1e-8), f"{PARAMS}eps")
+    rates = [("lr", "muon_lr", 0.02), ("adam_lr", "adam_lr", 3e-4)] if is_muon else [("lr", "lr", 1e-3)]
+    for ours, own, default in rates:
+        learning_rate(r, f"optimizer.{ours}", PARAMS + own, default)
+
+
+def learning_rate(r: Recipe, ours: str, own: str, default: float) -> None:
+    """The scheduler's peak takes the place of the optimizer's rate, and WarmupDecayLR always has one."""
+    peak = f"{SCHEDULER}warmup_max_lr"
+    key = own if own in r else f"{PARAMS}lr"
+    is_auto = r.is_auto("optimizer.lr")
+    if peak in r or (str(r["scheduler.type"]).lower() == "warmupdecaylr" and not is_auto):
+        rate = r.get(peak, 1e-3)
+        r.set(ours, rate, peak)
+        r.ignore("The scheduler's warmup_max_lr takes its place.", key)
+        if r.get(key, rate) != rate:
+            r.warn(f"{r.entries[key]} is not the scheduler's warmup_max_lr ({rate}), which is the rate that is used.")
+    elif key in r or (r["optimizer.type"] and not is_auto):
+        r.set(ours, r.get(key, default), key)
 
 
 def scheduler(r: Recipe) -> None:
@@ -208,8 +170,7 @@ def scheduler(r: Recipe) -> None:
         return
     r.set("schedule.kind", kind, "scheduler.type")
     steps, shape, total = (SCHEDULER + name for name in ("warmup_num_steps", "warmup_type", "total_num_steps"))
-    if not is_auto(r, "schedule.warmup_steps"):
-        r.set("schedule.warmup_steps", max(r[steps], 2), steps)
+    r.set("schedule.warmup_steps", max(r[steps], 2), steps)
     r.set("schedule.warmup_shape", "linear" if r[shape] == "linear" else "log", shape)
     if r[total] and kind != "constant":
         r.set("train.steps", r[total], total)
@@ -222,18 +183,15 @@ def scheduler(r: Recipe) -> None:
 
 
 def derive(r: Recipe) -> None:
-    precision(r)
+    precision(r, "torch_autocast.dtype", r["torch_autocast.enabled"])
     optimizer(r)
     scheduler(r)
-    if not is_auto(r, "optimizer.clip_norm"):
-        r.set("optimizer.clip_norm", positive(r["gradient_clipping"]), "gradient_clipping")
-    decay = r[f"{PARAMS}weight_decay"]
-    if "optimizer.type" in r and not is_auto(r, "optimizer.weight_decay"):
-        r.set("optimizer.weight_decay", decay, f"{PARAMS}weight_decay")
-    if str(r["optimizer.type"]).lower() == "adam" and not r[f"{PARAMS}adam_w_mode"] and decay:
-        r.refuse(f"{PARAMS}adam_w_mode", "It adds the decay to Adam's gradient, and ours is decoupled.")
+    decay = f"{PARAMS}weight_decay"
+    is_torch = r[f"{PARAMS}torch_adam"] and r.account.values.get("optimizer.name") == "adamw"
+    if "optimizer.type" in r or decay in r:
+        r.set("optimizer.weight_decay", r.get(decay, 0.01 if is_torch else 0.0), decay)
     if r["wandb.enabled"]:
         r.set("trackers.wandb.project", r["wandb.project"], "wandb.enabled", "wandb.project")
 
 
-DEEPSPEED = Framework("DeepSpeed", TABLE, derive, states_model=False)
+DEEPSPEED = Framework("DeepSpeed", TABLE, derive, states_model=False, harmless=NOT_OF_TRAINING)

@@ -10,6 +10,7 @@ from jaxlm.importers.table import SAVING, SPEED, Framework, idle, into, only, to
 
 KINDS = {"cosine": "cosine", "cosine_with_warmup": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 KINDS |= dict.fromkeys(("linear", "linear_decay", "linear_with_warmup"), "linear")
+ZERO_STAGES = {f"zero_stage_{i}": i for i in (1, 2, 3)}
 MODULES = {theirs: ours for ours, theirs in LLAMA_NAMES.items()}
 RATES = "learning_rate_schedule."
 MIXED = "mixed_precision."
@@ -62,9 +63,7 @@ TABLE = {
     f"{MIXED}backoff_factor": to("precision.loss_scale.backoff"),
     f"{MIXED}hysteresis": to("precision.loss_scale.hysteresis"),
     f"{MIXED}min_loss_scale": to("precision.loss_scale.floor"),
-    under(STAGE, "stage scheduler"): into(
-        "stages", str, remark="Our reading: the stages take the place of one cosine."
-    ),
+    under(STAGE, "stage scheduler"): into("stages", str, remark="Our reading: the stages replace the one cosine."),
     under(STAGE, "steps warmup_steps"): into("stages", int),
     under(STAGE, "learning_rate weight_decay"): into("stages", float),
     f"{GROUP}name": into("optimizer.groups", str),
@@ -82,9 +81,7 @@ TABLE = {
     f"{MEMORY}cpu_offload.enabled": idle("The keys beside it say what is offloaded."),
     "monitoring.log_interval": to("train.log_every"),
     "monitoring.log_optimizer_states": to("stats.optimizer"),
-    under("monitoring.", "log_learning_rate log_gradient_norm log_parameter_norm tracked_metrics"): idle(
-        "metrics.jsonl always has these."
-    ),
+    "monitoring.log_* monitoring.tracked_metrics": idle("metrics.jsonl always has these."),
     f"{EARLY}patience": into("stop.patience", int, 10_000, "Our reading: it counts steps."),
     f"{EARLY}min_delta": into("stop.min_delta", float, 0.0),
     f"{EARLY}monitor": into("stop.metric", str, "eval_loss"),
@@ -103,35 +100,17 @@ TABLE = {
     f"{COMMUNICATION}bf16_reduce_scatter {COMMUNICATION}fp16_reduce_scatter": into("precision.reduce", bool),
     "checkpointing.save_interval_steps": to("checkpoint.every"),
     "checkpointing.keep_last_n_checkpoints": to("checkpoint.keep"),
-    under(
-        "checkpointing.", "save_optimizer_states save_scheduler_states save_rng_states checkpoint_format async_save"
-    ): idle(SAVING),
-    " ".join(
-        [
-            f"{GRADIENT}gradient_checkpointing_policy {MEMORY}activation_checkpointing.use_reentrant "
-            f"{MEMORY}cpu_offload.pin_memory",
-            under(
-                f"{MEMORY}zero_optimization.",
-                "overlap_comm contiguous_gradients reduce_bucket_size allgather_bucket_size sub_group_size "
-                "round_robin_gradients",
-            ),
-            under(
-                "distributed_optimization.",
-                "backend gradient_as_bucket_view static_graph ddp_bucket_cap_mb find_unused_parameters "
-                "broadcast_buffers",
-            ),
-            under(COMMUNICATION, "bucket_size_multiplier overlap_grad_reduce use_multi_stream"),
-        ]
-    ): idle(SPEED),
+    "checkpointing.*": idle(SAVING),
+    f"{MEMORY}zero_optimization.* *.gradient_checkpointing_policy *.use_reentrant *.pin_memory *.backend *bucket* "
+    "*.static_graph *.find_unused_parameters *.broadcast_buffers *.overlap_grad_reduce *.use_multi_stream": idle(SPEED),
 }
 
 
 def items(r: Recipe, pattern: str) -> list[str]:
     """The prefix of each item's keys."""
     start = pattern.removesuffix("N.")
-    return list(
-        dict.fromkeys(name[: name.rindex(".") + 1] for name in r.entries if re.fullmatch(rf"{start}\d+\.\w+", name))
-    )
+    matches = (re.fullmatch(rf"({start}\d+\.)\w+", name) for name in r.entries)
+    return list(dict.fromkeys(match[1] for match in matches if match))
 
 
 def stages(r: Recipe) -> None:
@@ -142,11 +121,8 @@ def stages(r: Recipe) -> None:
         kind = r.choose(f"{at}scheduler", KINDS)
         own = {"optimizer.lr": r[f"{at}learning_rate"], "optimizer.weight_decay": r[f"{at}weight_decay"]}
         own |= {"schedule.kind": kind, "schedule.warmup_steps": r[f"{at}warmup_steps"]}
-        stage: dict[str, Any] = {
-            "name": r[f"{at}stage"] or f"stage_{len(result)}",
-            "steps": r[f"{at}steps"],
-            "schedule": {},
-        }
+        name = r[f"{at}stage"] or f"stage_{len(result)}"
+        stage: dict[str, Any] = {"name": name, "steps": r[f"{at}steps"], "schedule": {}}
         for key, value in (own | {"schedule.min_lr": 0.0 if kind == "linear" else None}).items():
             if value is not None and value != common.get(key):
                 (stage["schedule"] if key.startswith("schedule") else stage)[key.partition(".")[2]] = value
@@ -171,17 +147,13 @@ def groups(r: Recipe) -> None:
         own = [at + key for key in ("name", "modules", "learning_rate_multiplier", "weight_decay")]
         rate, decay = (usual if r[key] is None else r[key] for key, usual in zip(own[2:], (1, common), strict=True))
         if (is_norms and decay and own[3] in r) or (decay and not common):
-            r.refuse(
-                own[3], "A group multiplies the common decay, which leaves norms alone. Set optimizer.decay_vectors."
-            )
+            r.refuse(own[3], "A group scales the common decay, which leaves norms alone. Set optimizer.decay_vectors.")
         if (rate, decay) == (1, 0 if is_norms else common):
             r.ignore("This group is treated as it would be anyway.", *own)
             continue
         pattern = rf"(^|\.)({'|'.join(re.escape(str(name)) for name in modules)})\."
         share = decay / common if common else 1
-        result.append(
-            {"name": r[own[0]] or at[:-1], "pattern": pattern, "lr_multiplier": rate, "decay_multiplier": share}
-        )
+        result.append(dict(name=r[own[0]] or at[:-1], pattern=pattern, lr_multiplier=rate, decay_multiplier=share))
         names += own
     if result:
         r.set("optimizer.groups", tuple(result), *names)
@@ -189,26 +161,23 @@ def groups(r: Recipe) -> None:
 
 def optional_sections(r: Recipe) -> None:
     """The sections that have an `enabled`."""
+    read_rows = {name: row for name, row in r.framework.rows.items() if row.kind and row.text}
     for section in (f"{ADVANCED}layer_wise_lr_decay.", EARLY, PLATEAU, SPIKE, OVERFLOW):
-        rows = {
-            name: row for name, row in r.framework.rows.items() if name.startswith(section) and row.kind and row.text
-        }
+        rows = {name: row for name, row in read_rows.items() if name.startswith(section)}
         if not r[f"{section}enabled"]:
             r.ignore("Its section is not enabled.", *rows, f"{section}enabled")
         elif any(name.startswith(section) for name in r.entries):
             switches = [] if section == OVERFLOW else [f"{section}enabled"]
             for name, row in rows.items():
                 r.set(row.text, r[name], name, *switches)
-    if r[f"{SHARDING}enabled"]:
-        stage = r.choose(f"{SHARDING}strategy", {f"zero_stage_{i}": i for i in (1, 2, 3)})
-        if stage:
-            r.set("mesh.zero", stage, f"{SHARDING}strategy")
+    if r[f"{SHARDING}enabled"] and (stage := r.choose(f"{SHARDING}strategy", ZERO_STAGES)):
+        r.set("mesh.zero", stage, f"{SHARDING}strategy")
 
 
 def precision(r: Recipe) -> None:
     if not r[f"{MIXED}enabled"]:
         r.set("precision.compute", "float32", f"{MIXED}enabled")
-    elif kind := r.choose(f"{MIXED}dtype", TYPES | {"float16": "float16"}):
+    elif kind := r.choose(f"{MIXED}dtype", TYPES):
         r.set("precision.compute", kind, f"{MIXED}enabled", f"{MIXED}dtype")
     scale, power, window = (MIXED + name for name in ("loss_scale", "initial_scale_power", "scale_window"))
     if r[scale] in ("dynamic", 0):
@@ -217,12 +186,9 @@ def precision(r: Recipe) -> None:
     else:
         r.set("precision.loss_scale.initial", r[scale], scale)
         r.set("precision.loss_scale.window", 0, scale)
-    for name, reduce_dtype in (
-        (f"{COMMUNICATION}bf16_reduce_scatter", "bfloat16"),
-        (f"{COMMUNICATION}fp16_reduce_scatter", "float16"),
-    ):
-        if r[name]:
-            r.set("precision.reduce", reduce_dtype, name)
+    for kind in ("bf16", "fp16"):
+        if r[f"{COMMUNICATION}{kind}_reduce_scatter"]:
+            r.set("precision.reduce", TYPES[kind], f"{COMMUNICATION}{kind}_reduce_scatter")
 
 
 def derive(r: Recipe) -> None:
