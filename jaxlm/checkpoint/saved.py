@@ -19,7 +19,8 @@ from jaxlm.config.load import parse_config
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, DataConfig, ModelConfig
 from jaxlm.config.schema.keys import names_where
-from jaxlm.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from jaxlm.data.reading import CURRENT, Reading, reading_of
+from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.data.tokenize.tokenizer_files import settings_for
 
 
@@ -40,6 +41,7 @@ class SavedModel:
     components: Components = field(default_factory=Components)  # from a config file that the user named
     trained_with: Mapping[str, str] = field(default_factory=dict)  # the components of its run, described
     custom: Any = Config.custom
+    reading: Reading = CURRENT  # how its run made tokens of raw files
 
     def end_ids(self, *trained: int) -> list[int]:
         """A published model's files have the last word. A run also ends on the tokens that it was trained to."""
@@ -88,7 +90,7 @@ class SavedModel:
             raise ConfigError(
                 f"{self.name} has no tokenizer.json. Name the tokenizer that it was trained with: --tokenizer=NAME."
             )
-        tokenizer = load_tokenizer(self.data.tokenizer, self.data.eod_token)
+        tokenizer = self.reading.load_tokenizer(self.data.tokenizer, self.data.eod_token)
         spare = sum(i >= self.model.vocab_size for i in tokenizer.special.values())  # such as a padding token
         if max(tokenizer.eod + 1, (tokenizer.vocab_size - spare) * self.has_other_tokenizer) > self.model.vocab_size:
             raise ConfigError(
@@ -138,4 +140,5 @@ def from_checkpoint(checkpoint: OpenCheckpoint) -> SavedModel:
         generation=manifest.get("generation", {}),
         trained_with=manifest.get("components", {}),
         custom=config.custom,
+        reading=reading_of(manifest),
     )

@@ -8,8 +8,12 @@ Example:
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxlm.base.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxlm.data.tokenize.encoding import Encoder
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,30 +29,47 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an output that was made from other input")
 
 
-def run(args: argparse.Namespace) -> None:
+def files_and_encoder(args: argparse.Namespace, prefix: Path) -> tuple[list[Path], "Encoder"]:
     from jaxlm.data.formats.builtin import builtin_file
-    from jaxlm.data.formats.files import find_files, is_index, taken_files
-    from jaxlm.data.store.prepare import prepare
-    from jaxlm.data.tokenize.encoding import Encoder
-    from jaxlm.data.tokenize.tokenizer import load_tokenizer
+    from jaxlm.data.formats.files import find_files, taken_files
+    from jaxlm.data.formats.splits import warn_if_held_out
+    from jaxlm.data.reading import CURRENT, Reading, reading_of
+    from jaxlm.data.store.prepare import records_at
+
+    def encoder_of(reading: Reading) -> "Encoder":
+        tokenizer = reading.load_tokenizer(args.tokenizer, args.eod_token)
+        return reading.encoder(tokenizer, args.text_field, args.chat_template, args.skip_bad_lines)
 
     # A folder is meant as such here, even if an earlier output has the same name.
     specs = [f"{spec}/" if spec != "builtin" and Path(spec).is_dir() else spec for spec in args.inputs]
-    found = []
-    for spec in specs:
-        found += [builtin_file(None)] if spec == "builtin" else find_files(spec)
-    files = taken_files("the input", dict.fromkeys(found)) if len(specs) > 1 else found
+    for record in () if args.overwrite else records_at(prefix):
+        if record.get("reading", 1) == 1:
+            from jaxlm.data.format_1.preparation import released_files
+
+            encoder = encoder_of(reading_of(record))
+            files = released_files(specs, encoder, record)
+            if files:
+                return files, encoder
+    files = [file for spec in specs for file in ([builtin_file(None)] if spec == "builtin" else find_files(spec))]
+    if len(specs) > 1:  # as from a glob that the shell has expanded
+        files = taken_files("the input", dict.fromkeys(files))
+        warn_if_held_out("The input", [file.absolute() for file in files])
+    return files, encoder_of(CURRENT)
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxlm.data.formats.files import is_index
+    from jaxlm.data.store.prepare import prepare
+
     prefix = Path(args.out).expanduser()
-    if done := next(filter(is_index, files), None):
-        raise DataError(f"{done} is tokenized already. Train on it with --config.data.train={done.with_suffix('')}.")
     if args.out.endswith("/") or prefix.name in ("", ".."):
         raise DataError(
             f"--out ({args.out}) is a folder. Give the start of the files' names too, as in {prefix / 'corpus'}."
         )
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
-    encoder = Encoder(
-        load_tokenizer(args.tokenizer, args.eod_token), args.text_field, args.chat_template, args.skip_bad_lines
-    )
+    files, encoder = files_and_encoder(args, prefix)
+    if done := next(filter(is_index, files), None):
+        raise DataError(f"{done} is tokenized already. Train on it with --config.data.train={done.with_suffix('')}.")
     manifest = prepare(
         files, encoder, prefix, label=args.inputs[0] if len(args.inputs) == 1 else "the input", overwrite=args.overwrite
     )

@@ -15,7 +15,7 @@ from jaxlm.config.load import override
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config
-from jaxlm.data.formats.files import find_files, is_index
+from jaxlm.data.formats.files import is_index
 from jaxlm.data.formats.tfrecord import RecordFile, is_tfrecord
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.held_out import held_out_batches
@@ -72,7 +72,7 @@ def config_for(saved: SavedModel, path: str, seq_len: int | None, text_field: st
         warn_once(f"--seq_len ({length:,}) passes the model's context of {model.max_positions:,}.")
     data = replace(saved.data, train="synthetic", eval=path, seq_len=length, text_field=text_field)
     if not (spec.reads_images or saved.components.objective or path in ("builtin", "synthetic")):
-        if is_tfrecord(file := find_files(path, held_out=True)[0]) and not seq_len:  # it states its own sizes
+        if is_tfrecord(file := saved.reading.find_files(path, True)[0]) and not seq_len:  # it states its own sizes
             sizes = {name: len(x) for name, x in RecordFile(file)[0].items()}
             masking = replace(data.masking, most=sizes.get("masked_lm_ids"))
             data = replace(data, seq_len=min(sizes.get("input_ids", length), model.max_positions), masking=masking)
@@ -91,7 +91,7 @@ def file_loss(saved: SavedModel, config: Config) -> dict[str, float]:
     devices, tensor = devices_and_split(saved, 4 + jnp.dtype(config.precision.compute).itemsize)
     rows = max(PASS_TOKENS[devices[0].platform] // length, 1) * len(devices) // tensor
     config = resolve(override(config, {"train.global_batch": rows, "mesh.tensor": tensor}))
-    (batches,) = held_out_batches(open_sources(config)).values()
+    (batches,) = held_out_batches(open_sources(config, reading=saved.reading)).values()
     step_plan = StepPlan(config, devices)
 
     cut = batches.samples.cut if isinstance(batches.samples, PackedConversations) else 0

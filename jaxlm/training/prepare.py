@@ -27,6 +27,7 @@ from jaxlm.config.safeguards import check_watched_names, watched_evaluation_metr
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import eval_sources, training_sources, uses_builtin
 from jaxlm.data.formats.builtin import copy_builtin
+from jaxlm.data.reading import CURRENT, reading_of
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.sources import Sources, open_sources
@@ -71,11 +72,12 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     checkpoint = recovery.starting_point(config.resume.step)
 
     commits = settle_commits(config, checkpoint, peers)
+    reading = reading_of(checkpoint) if checkpoint else CURRENT
     config = apply_init_from(config, store, checkpoint)
     if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
         peers.first(lambda: copy_builtin(workdir))
     chooses_micro_batch = config.train.micro_batch is None
-    config = complete_config(on_devices(config, len(devices)), workdir)
+    config = complete_config(on_devices(config, len(devices)), workdir, reading)
     if checkpoint and chooses_micro_batch:
         config = keep_micro_batch(config, checkpoint, hardware)
     asked = with_micro_batch(config, hardware)
@@ -93,7 +95,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
 
     init_from = None if checkpoint else open_init_from(config, peers)
     generation = dict(init_from.generation) if init_from else (checkpoint or {}).get("generation", {})
-    sources = open_sources(config, workdir)
+    sources = open_sources(config, workdir, reading=reading)
     batches = TrainingBatches(sources)
     evaluation = open_evaluation(sources, generation)
     check_watched_metrics(step_plan.config, evaluation)
@@ -121,6 +123,8 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         init_from=init_from,
         generation=generation,
         commits=commits,
+        reading=reading.version,
+        files=sources.files_record(),
         tokenizer=sources.any_tokenizer(),
         evaluation=evaluation,
         first_batch=first_batch,

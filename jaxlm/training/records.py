@@ -22,6 +22,7 @@ def make_manifest(plan: RunPlan, run_state: RunState, step: int) -> Manifest:
         "history": dataclasses.asdict(run_state.history),
         "generation": plan.generation,
         "commits": plan.commits,
+        "reading": plan.reading,
         "components": plan.components,
     }
 
@@ -45,7 +46,9 @@ def write_run_record(plan: RunPlan, run_state: RunState) -> None:
         "parameters": count_parameters(plan.config),
         "flops_per_token": flops_per_token(plan.config),
         "commits": plan.commits,
+        "reading": plan.reading,
         "components": plan.components,
+        "files": plan.files,
     }
     write_record(plan.workdir, plan.config, record)
 

@@ -40,6 +40,8 @@ class RunPlan:
     init_from: "SavedModel | None"
     generation: Mapping[str, Any]  # that of train.init_from, such as its end tokens
     commits: Mapping[str, str]  # by hub name
+    reading: int  # the version of the rules by which its raw files become tokens
+    files: Sequence[Mapping[str, Any]]  # those that each of its paths gave
     tokenizer: Tokenizer | None
     evaluation: "Evaluation | None"
     first_batch: HostBatch

@@ -6,6 +6,7 @@ import functools
 import pkgutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.base.log import warn_once
@@ -13,7 +14,8 @@ from jaxlm.config.objectives import Field, objective_spec, user_objective
 from jaxlm.config.schema import Config, Source
 from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, training_sources, uses_builtin
 from jaxlm.data.formats import builtin
-from jaxlm.data.formats.files import find_files, is_index
+from jaxlm.data.formats.files import is_index
+from jaxlm.data.reading import CURRENT, Reading
 from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some
@@ -21,34 +23,36 @@ from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
 from jaxlm.data.store.indexed import Shard, allow_open_files, read_manifest
 from jaxlm.data.store.integrity import open_prepared
-from jaxlm.data.tokenize.encoding import Encoder
-from jaxlm.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from jaxlm.data.tokenize.tokenizer import Tokenizer
 
 SYNTHETIC_SAMPLES, SYNTHETIC_EVAL_SAMPLES = 2**48, 4096
+RECORDED_FILES = 1000  # for each source
 SUGGESTED_TOKENIZERS = {128_256: "marin-community/marin-tokenizer", 50_304: "allenai/OLMo-1B-hf"}
-
-
-def tokenizer_of(config: Config) -> Tokenizer | None:
-    name = config.data.tokenizer or ("bytes" if uses_builtin(config) else None)
-    return load_tokenizer(name, config.data.eod_token) if name else None
 
 
 class Sources:
     """A run's corpora, each opened once. `max_bytes` limits the raw text that may be tokenized for them."""
 
-    def __init__(self, config: Config, workdir: Path | None = None, max_bytes: int | None = None) -> None:
+    def __init__(
+        self, config: Config, workdir: Path | None = None, max_bytes: int | None = None, reading: Reading = CURRENT
+    ) -> None:
         self.config = config
         self.workdir = workdir
         self.max_bytes = max_bytes
+        self.reading = reading
         self.found: dict[tuple[str, bool], list[Path]] = {}  # by path, and by whether it is named for evaluation
         self.corpora: dict[tuple[tuple[str, str | None], bool], Corpus] = {}
+
+    def config_tokenizer(self) -> Tokenizer | None:
+        name = self.config.data.tokenizer or ("bytes" if uses_builtin(self.config) else None)
+        return self.reading.load_tokenizer(name, self.config.data.eod_token) if name else None
 
     def config_with_outputs(self) -> Config:
         """With the size of the vocabulary."""
         config = self.config
         if config.model.vocab_size is not None:
             return config
-        tokenizer = tokenizer_of(config)
+        tokenizer = self.config_tokenizer()
         source = training_sources(config)[0]
         size = tokenizer.vocab_size if tokenizer else None
         if size is None and source.path != "synthetic":
@@ -72,8 +76,15 @@ class Sources:
     def find(self, source: Source) -> list[Path]:
         key = (source.path, isinstance(source, HeldOutSource))
         if key not in self.found:
-            self.found[key] = find_files(*key)
+            self.found[key] = self.reading.find_files(*key)
         return self.found[key]
+
+    def files_record(self) -> list[dict[str, Any]]:
+        """For `run.json`: the files that each path gave."""
+        return [
+            dict(path=path, held_out=held_out, count=len(files), files=list(map(str, files[:RECORDED_FILES])))
+            for (path, held_out), files in self.found.items()
+        ]
 
     def files(self, source: Source) -> list[Path]:
         if source.path == "builtin":
@@ -99,9 +110,9 @@ class Sources:
                 if data.chat_template and shards[0].mask is not None:
                     warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:
-                tokenizer = load_tokenizer(data.tokenizer or "bytes", data.eod_token)
+                tokenizer = self.reading.load_tokenizer(data.tokenizer or "bytes", data.eod_token)
                 field = None if source.path == "builtin" else source.text_field
-                encoder = Encoder(tokenizer, field, data.chat_template, data.skip_bad_lines)
+                encoder = self.reading.encoder(tokenizer, field, data.chat_template, data.skip_bad_lines)
                 shards = [open_cached(source.path, files, encoder, self.max_bytes)]
             self.check_agreement(source, shards)
             self.corpora[key] = Corpus.whole(source.path, shards)
@@ -113,7 +124,7 @@ class Sources:
                 f"{source.path} holds both conversations and plain text. Give each as a source in data.mixture."
             )
         noted = [s for s in (*shards, *(s for corpus in self.corpora.values() for s in corpus.shards)) if s.manifest]
-        tokenizer = tokenizer_of(self.config)
+        tokenizer = self.config_tokenizer()
         for shard in noted:
             made_by = f"{shard.prefix}.bin was made by another tokenizer ({shard.manifest['tokenizer']})"
             if tokenizer and shard.manifest["vocab_fingerprint"] != tokenizer.vocab_fingerprint:
@@ -132,7 +143,7 @@ class Sources:
             shard.manifest["tokenizer"] for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest
         )
         with contextlib.suppress(*() if strict else (ConfigError, DataError)):
-            return tokenizer_of(self.config) or next(map(load_tokenizer, names), None)
+            return self.config_tokenizer() or next((self.reading.load_tokenizer(name, None) for name in names), None)
         return None
 
     @functools.cached_property
@@ -143,7 +154,7 @@ class Sources:
 
     def form(self, corpus: Corpus | None) -> Form:
         config = self.config
-        tokenizer = tokenizer_of(self.config) if corpus else None
+        tokenizer = self.config_tokenizer() if corpus else None
         manifest = corpus.shards[0].manifest if corpus else {}
         eod = manifest.get("eod", tokenizer.eod if tokenizer else None)
         segments = self.has_segments or bool(corpus and corpus.is_chat)
@@ -220,7 +231,9 @@ class ExampleSources(Sources, abc.ABC):
         return examples
 
 
-def open_sources(config: Config, workdir: Path | None = None, max_bytes: int | None = None) -> Sources:
+def open_sources(
+    config: Config, workdir: Path | None = None, max_bytes: int | None = None, reading: Reading = CURRENT
+) -> Sources:
     has_own_examples = config.components.objective and user_objective(config).examples
     name = "jaxlm.data.sampling.user_examples:UserSources" if has_own_examples else objective_spec(config).sources
-    return pkgutil.resolve_name(name)(config, workdir, max_bytes)
+    return pkgutil.resolve_name(name)(config, workdir, max_bytes, reading)

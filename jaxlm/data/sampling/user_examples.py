@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from jaxlm.config.objectives import Field, user_objective
 from jaxlm.config.schema import Config, DataConfig, Source
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample, spread
-from jaxlm.data.sampling.sources import ExampleSources, tokenizer_of
+from jaxlm.data.sampling.sources import ExampleSources
 
 IN_IDENTITY = 256  # rows, spread over the source, that tell a resume whether it has changed
 CHECKED_FIRST = 20_000  # rows of a list. A bad one among the rest ends the run after a save.
@@ -87,8 +86,8 @@ def check_value(given: Any, field: Field, subject: str) -> None:
 
 
 class UserSources(ExampleSources):
-    def __init__(self, config: Config, workdir: Path | None = None, max_bytes: int | None = None) -> None:
-        super().__init__(config, workdir, max_bytes)
+    def __init__(self, config: Config, *arguments: Any) -> None:
+        super().__init__(config, *arguments)
         self.objective = user_objective(config)
         self.rows = functools.cache(self.read)
         with component_errors("objective"):
@@ -104,7 +103,7 @@ class UserSources(ExampleSources):
         """A path means whatever the objective takes it for."""
 
     def encode(self, text: str) -> list[int]:
-        tokenizer = tokenizer_of(self.config)
+        tokenizer = self.config_tokenizer()
         if tokenizer is None:
             raise ConfigError("components.objective encodes text. Set data.tokenizer to bytes, or to a hub name.")
         return tokenizer.encode([text])[0].tolist()

@@ -25,7 +25,6 @@ from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
-from jaxlm.data.formats.readers import Reader
 from jaxlm.data.store.indexed import (
     COMPANIONS,
     NOTE,
@@ -54,6 +53,7 @@ class Progress:
     """How far the work has come. The scratch files are cut back to this when it goes on."""
 
     inputs: str = ""  # a hash of the settings and of the files up to `file`
+    reading: int = 1  # the version of the rules, which jaxlm 0.1 did not record
     file: int = 0
     parts: int = 0  # taken from that file
     tokens: int = 0
@@ -73,16 +73,18 @@ def stamp(file: Path) -> list[Any]:
 
 def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
     """The first good record decides."""
-    for place, content in itertools.chain.from_iterable(Reader(file, encoder.text_field) for file in files):
+    for place, content in itertools.chain.from_iterable(map(encoder.reader, files)):
         if not isinstance(content, BadRecord):
             return isinstance(content, list)
         encoder.skip_record(place, content)
     return False
 
 
-def settings_of(encoder: Encoder, chat: bool) -> list[Any]:
-    template = [encoder.chat.source, encoder.chat.variables] if chat else None
-    return [NOTE_FORMAT, encoder.tokenizer.fingerprint, encoder.text_field, template]
+def records_at(prefix: Path) -> Iterator[dict[str, Any]]:
+    """What earlier work on this output has recorded: its note, and how far it had come."""
+    for file in (beside(prefix, NOTE), *Scratch(prefix).shared.glob(f"**/{PROGRESS}")):
+        with unless_transient(OSError, ValueError, TypeError):
+            yield dict(json.loads(file.read_bytes()))
 
 
 def adopt_released_work(scratch: Scratch) -> None:
@@ -112,7 +114,7 @@ class Preparation:
         self.label = label
         self.stamps = [stamp(file) for file in files]
         self.chat = holds_chat(files, encoder)
-        self.settings = settings_of(encoder, self.chat)
+        self.settings = encoder.settings(self.chat)
         self.dtype = token_type(encoder.tokenizer.vocab_size)
 
     def inputs(self, last_file: int) -> str:
@@ -159,7 +161,7 @@ class Preparation:
                 return saved
         for name in (PROGRESS, f"{PAIR}.bin", f"{PAIR}.mask", "lengths"):
             (scratch / name).unlink(missing_ok=True)
-        return Progress()
+        return Progress(reading=self.encoder.version)
 
     def sizes(self, done: Progress) -> dict[str, int]:
         mask = {f"{PAIR}.mask": done.tokens} if self.chat else {}
@@ -171,7 +173,7 @@ class Preparation:
         first_part = done.parts
         starts = [0, *itertools.accumulate(size for _, size, *_ in self.stamps)]
         for number, file in itertools.islice(enumerate(self.files), first_file, None):
-            reader = Reader(file, self.encoder.text_field)
+            reader = self.encoder.reader(file)
             taken = first_part if number == first_file else 0
             for group in group_parts(itertools.islice(self.encoder.parts(reader), taken, None)):
                 taken += len(group)
@@ -232,6 +234,7 @@ class Preparation:
         tokenizer = self.encoder.tokenizer
         return {
             "format": NOTE_FORMAT,
+            "reading": self.encoder.version,
             "tokenizer": tokenizer.name,
             "vocab_size": tokenizer.vocab_size,
             "vocab_fingerprint": tokenizer.vocab_fingerprint,

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,8 @@ class Encoded(NamedTuple):
 class Encoder:
     """All that decides which tokens a file gives."""
 
+    version: ClassVar[int] = 2  # of the rules; raise it when a file would give other tokens, and keep the old ones
+
     tokenizer: Tokenizer
     text_field: str | None = None
     chat_template: str | None = None
@@ -48,6 +51,14 @@ class Encoder:
     @cached_property
     def chat(self) -> ChatEncoder:
         return ChatEncoder(self.tokenizer, self.chat_template)
+
+    def reader(self, file: Path) -> Reader:
+        return Reader(file, self.text_field)
+
+    def settings(self, chat: bool) -> list[Any]:
+        """With the files' content, they are the cache's key."""
+        template = [self.chat.source, self.chat.variables] if chat else None
+        return [self.version, self.tokenizer.fingerprint, self.text_field, template]
 
     def parts(self, reader: Reader) -> Iterator[Part]:
         for place, content in reader:

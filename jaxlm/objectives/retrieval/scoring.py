@@ -12,7 +12,7 @@ from jaxlm.objectives.encoder.predictor import Predictor
 
 def file_ranks(saved: SavedModel, config: Config) -> dict[str, float]:
     """Each block's query is ranked against all of the file's blocks."""
-    (blocks,) = open_sources(config).held_out().values()
+    (blocks,) = open_sources(config, reading=saved.reading).held_out().values()
     engine = load_engine(saved, config.precision.compute)
     rows = [row for row in map(blocks.__getitem__, range(len(blocks))) if row["weights"]]
     if not rows:

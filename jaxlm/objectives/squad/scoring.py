@@ -22,7 +22,7 @@ from jaxlm.objectives.squad.questions import QuestionWindows
 
 
 def file_answers(saved: SavedModel, config: Config) -> tuple[dict[str, float], dict[str, Candidates]]:
-    (windows,) = open_sources(config).held_out().values()
+    (windows,) = open_sources(config, reading=saved.reading).held_out().values()
     if not isinstance(windows, QuestionWindows):
         raise ConfigError("Synthetic data has no questions to answer. Give --data a SQuAD file.")
     if windows.misplaced:
