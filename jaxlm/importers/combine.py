@@ -90,7 +90,7 @@ def check_values(account: Account) -> None:
         key = next((key for key in plain if str(error).startswith((f"{key} ", f"{key}."))), "")
         message = f"{account.places(key) or 'The recipe'}: {error}"
         if not key.startswith(REPORTS):
-            raise ConfigError(message) from None
+            raise ConfigError(f"{message} Mend it, or give --config.{key}." if key else message) from None
         account.warnings.append(f"{message} It is left out.")
         account.drop(key, "jaxlm does not take this value.")
         return check_values(account)
@@ -110,6 +110,7 @@ def combine(
     for group in RIVALS:
         for key in (key for key in group if key not in flags and set(group) & set(flags)):
             account.drop(key, "A flag takes its place.")
+    account.values |= {key: flags[key] for key, x in account.values.items() if key in flags and isinstance(x, str)}
     check_values(account)
     start = clear_stated_parts(base or Config(), account, flags)
 

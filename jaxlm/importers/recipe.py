@@ -8,7 +8,7 @@ from jaxlm.base.account import Account, Note
 from jaxlm.base.errors import ConfigError, did_you_mean, either
 from jaxlm.config.schema.implications import resume_kind
 from jaxlm.importers.reading import Entry, plain_key, scalar
-from jaxlm.importers.table import Framework, Row
+from jaxlm.importers.table import HARMLESS, Framework, Row
 
 KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
 BAD_VALUE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
@@ -58,9 +58,10 @@ class Recipe:
             raise ConfigError("\n  ".join(["These change the training, and have no value:", *self.missing[:30]]))
 
     def known_value(self, entry: Entry, row: Row | None) -> Any:
-        """Its own, unless that is blank, Hydra's `???`, or a `${...}` that the recipe does not define."""
+        """Its own, unless that is blank, Hydra's `???`, a `${...}` that the recipe lacks, or a template's WORD."""
         value = entry.value
-        is_unknown = value == "???" or "${" in str(value)
+        is_placeholder = row and row.kind in (int, float, bool) and isinstance(value, str) and value.isupper()
+        is_unknown = value == "???" or "${" in str(value) or (is_placeholder and not is_open(value))
         if not row or row.status != "mapped" or value is None or not (is_unknown or is_blank(value)):
             return value
         targets = row.text.split()
@@ -88,7 +89,7 @@ class Recipe:
         if row is None:
             hint = did_you_mean(name[:100], self.framework.rows)
             reason = f"jaxlm does not know this key of {self.framework.title}.{hint}"
-            is_harmless = re.search(self.framework.harmless, name)
+            is_harmless = any(re.search(each, name) for each in (HARMLESS, self.framework.harmless) if each)
             if is_harmless:
                 self.warn(f"{entry} is left out, since by its name it does not change the training. {reason}")
             return Note(entry.key, "unsupported", reason, entry.place, entry.value is not None and not is_harmless)

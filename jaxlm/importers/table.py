@@ -21,10 +21,10 @@ SAVING = "It chooses how checkpoints are stored or read. jaxlm has its own forma
 LOADING = "It chooses how the same data is loaded."
 INFERENCE = "It belongs to inference, and not to training."
 ABSENT = "jaxlm does not have it."
-# Forks add keys of their own. These names are about reports, checkpoints and evaluation.
+# Forks add keys of their own. These names are comments, or about reports, checkpoints and evaluation.
 HARMLESS = (
     r"(?i)(^|[._])(wandb|tensorboard|mlflow|comet|neptune|s3|logging|logger|profil(e|er|ing)|slurm)([._]|$)"
-    r"|(^|\.)(log|save|eval)_\w+$|(log|output|cache|save)_dir$"
+    r"|(^|\.)(log|save|eval)_\w+$|(log|output|cache|save)_dir$|(^|\.)_*(comment|remark|note|description)s?\d*_*$"
 )
 
 
@@ -68,7 +68,7 @@ class Framework:
     rename: Callable[[str], str] = str
     states_model: bool = True
     defaults: Mapping[str, Any] = field(default_factory=dict)  # over the table's
-    harmless: str = HARMLESS  # the unknown keys that are only warned of
+    harmless: str = ""  # a regular expression for more such names
 
     @functools.cached_property
     def rows(self) -> dict[str, Row]:

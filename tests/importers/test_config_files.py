@@ -84,6 +84,14 @@ def test_an_open_value_that_changes_the_training_names_its_flag(value, tmp_path)
     assert of_text(tmp_path, text, "--config.model.layers=3")[2].model.layers == 3
 
 
+def test_a_templates_words_name_their_flags(tmp_path):
+    text = '{"train_batch_size": BATCH, "fp16": {"enabled": USE_FP16}, "steps_per_print": LOG_EVERY}'
+    flags = ["--config.precision.compute=float16"]
+    assert "--config.precision.compute" in of_text(tmp_path, text)[1]
+    assert "--config.train.global_batch" in of_text(tmp_path, text, *flags)[1]
+    assert of_text(tmp_path, text, *flags, "--config.train.global_batch=8")[2].train.global_batch == 8
+
+
 def test_other_open_values_are_only_warned_of(tmp_path):
     text = NEMO.replace("trainer:", "trainer:\n  devices: ${gpus}\n  val_check_interval: ???")
     _, account, config = of_text(tmp_path, f"{text}  micro_batch_size: ???\n  data:\n    data_prefix: ???\n")

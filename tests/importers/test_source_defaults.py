@@ -45,6 +45,7 @@ MEANINGS = {
         {"model.gated_mlp": True, "model.mlp_width": 11_008, "model.mlp_bias": False},
     ),
     "NeoX: its stated width": (NEOX | {"mlp_type": "llama", "intermediate_size": 1000}, {"model.mlp_width": 1000}),
+    "NeoX: the early bf16": (NEOX | {"fp16": {"enabled": True, "type": "bfloat16"}}, {"precision.compute": "bfloat16"}),
     "NeoX: Llemma's schedule": (
         NEOX | {"lr_decay_style": "cosine", "decay_lr_to": 0.5, "warmup_iters": 7},
         {"schedule.min_lr": 5e-4, "schedule.warmup_steps": 7},
@@ -55,6 +56,7 @@ MEANINGS = {
         {"optimizer.clip_norm": 1.0, "optimizer.lr": 1e-3, "optimizer.weight_decay": 0, "optimizer.name": "adamw"},
     ),
     "DeepSpeed: no clipping": (DEEPSPEED | {"gradient_clipping": 0}, {"optimizer.clip_norm": None}),
+    "DeepSpeed: the early clip": (optimizer(max_grad_norm=0.5), {"optimizer.clip_norm": 0.5}),
     "DeepSpeed: WarmupDecayLR has its own peak": (  # lr_schedules.py
         scheduler("WarmupDecayLR", total_num_steps=5000),
         {"optimizer.lr": 1e-3, "schedule.warmup_steps": 1000},

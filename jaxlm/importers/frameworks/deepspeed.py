@@ -12,7 +12,7 @@ MUON = {"muon.scale": "shape_scaling", "muon.factor": 1.0, "muon.matrices": "wit
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "bfp16": "bfloat16"}
 TYPES |= {name: name for name in ("bfloat16", "float16")}
-SWITCHES = {"fp16.enabled": "float16", "bf16.enabled": "bfloat16", "bfloat16.enabled": "bfloat16"}
+SWITCHES = ("fp16.enabled", "bf16.enabled", "bfloat16.enabled")
 UNREAD = "The framework does not read it."
 WITH_ENABLED = "It matters only with its section's `enabled`."
 STAYS = "Parameters stay on the device. That changes the memory, and not the result."
@@ -41,7 +41,8 @@ ENGINE = {
     f"{PARAMS}bias_correction": to("optimizer.bias_correction"),
     under(PARAMS, "max_coeff min_coeff"): only(reason="Our LAMB does not bound its trust ratio."),
     under(PARAMS, "freeze_step var_freeze_step"): only(reason="It belongs to an optimizer with compressed moments."),
-    under(PARAMS, "nesterov dampening maximize eps_inside_sqrt max_grad_norm"): only(),
+    under(PARAMS, "nesterov dampening maximize eps_inside_sqrt"): only(),
+    f"{PARAMS}max_grad_norm": into("optimizer.clip_norm", float, remark="Early versions took it."),
     f"{PARAMS}torch_adam": into("optimizer.weight_decay", bool, remark="PyTorch's AdamW decays by 0.01 by default."),
     under(PARAMS, "fused foreach cuda_aware comm_backend_name set_grad_none ns_method"): idle(SPEED),
     "scheduler.type": into("schedule.kind", str),
@@ -54,6 +55,7 @@ ENGINE = {
     f"{SCHEDULER}cos_min_ratio": into("schedule.min_lr", float, 1e-4, "DeepSpeed's cosine is a step ahead of ours."),
     f"{SCHEDULER}last_batch_iteration": only(-1),
     "fp16.enabled bf16.enabled bfloat16.enabled torch_autocast.enabled": into("precision.compute", bool),
+    "fp16.type": into("precision.compute", str, "fp16", "It is DeeperSpeed's, under NeoX 1."),
     "torch_autocast.dtype": into("precision.compute", str, "float16"),
     "fp16.loss_scale": into("precision.loss_scale.initial precision.loss_scale.window", float, 0),
     "fp16.initial_scale_power": into("precision.loss_scale.initial", int, 16),
@@ -61,7 +63,7 @@ ENGINE = {
     "fp16.hysteresis": into("precision.loss_scale.hysteresis", int, 2),
     "fp16.min_loss_scale": into("precision.loss_scale.floor", float, 1),
     "fp16.consecutive_hysteresis": only(under="precision.loss_scale"),
-    "fp16.fp16 fp16.type fp16.opt_level bf16.*scale* bf16.hysteresis": idle(UNREAD),
+    "fp16.fp16 fp16.opt_level bf16.*scale* bf16.hysteresis": idle(UNREAD),
     "fp16.auto_cast fp16.*master_weights_and_grads bf16.* bfloat16.* data_types.* torch_autocast.* "
     "seq_parallel_communication_data_type optimizer.params.fp32_optimizer_states": idle(PRECISE),
     "fp32_allreduce": into("precision.reduce", bool),
@@ -106,8 +108,10 @@ TABLE = ENGINE | {
 
 def precision(r: Recipe, key: str, is_on: bool = True) -> None:
     """`key` names a type, as the sections' switches do."""
-    for name in (name for name in SWITCHES if r[name]):
-        r.set("precision.compute", SWITCHES[name], name)
+    if r["fp16.enabled"]:
+        r.set("precision.compute", TYPES[r["fp16.type"]], "fp16.enabled", "fp16.type")
+    if name := r.first_given("bf16.enabled", "bfloat16.enabled"):
+        r.set("precision.compute", "bfloat16", name)
     if is_on and (kind := r.choose(key, TYPES)):
         r.set("precision.compute", kind, key)
     if "precision.compute" not in r.account.values and not r.is_auto("precision.compute"):
@@ -133,6 +137,8 @@ def optimizer(r: Recipe) -> None:
         r.set("optimizer.name", "adam", "optimizer.type", f"{PARAMS}adam_w_mode")
     elif name:
         r.set("optimizer.name", name, "optimizer.type")
+    if r[f"{PARAMS}max_grad_norm"]:
+        r.set("optimizer.clip_norm", r[f"{PARAMS}max_grad_norm"], f"{PARAMS}max_grad_norm")
     if name == "lamb":
         r.warn("DeepSpeed's LAMB bounds the trust ratio, and applies it to biases too. Ours does neither.")
     is_muon = name == "muon"  # its Adam has other defaults than DeepSpeed's Adam

@@ -146,7 +146,7 @@ TABLE = deepspeed.ENGINE | {
     "peak_theoretical_tflops char_level_ppl git_hash": idle(table.LOGS),
     "distributed_backend hostfile include exclude launcher master_* deepspeed deepspeed_mpi deepspeed_slurm "
     "deepscale* no_ssh_check force_multi *comment account lazy_mpu_init adlr_* autotuning_run detect_nvlink_pairs "
-    "serve_model_weights weight_server_port": idle(table.LAUNCH),
+    "serve_model_weights weight_server_port ssh_port": idle(table.LAUNCH),
     "text_gen_type temperature top_p top_k maximum_tokens num_samples recompute sample_*_file prompt_end "
     "return_logits eval_tasks eval_results_prefix precompute_model_name": idle(table.INFERENCE),
 }
@@ -192,10 +192,12 @@ def mlp(r: Recipe) -> None:
         mlp_width_for(1)  # a bad value fails here, where its key is known
         r.set("model.mlp_width", lambda config: mlp_width_for(config.model.width), *names)
     width = r["hidden_size"]
-    if is_gated and stated and not is_older and isinstance(width, int) and mlp_width_for(width) < 1.5 * width:
+    if is_gated and not is_older and isinstance(width, int) and mlp_width_for(width) < 1.5 * width:
+        size = r.entries["intermediate_size"] if stated else f"{factor} x hidden_size"
+        advice = "If that key was meant as the true width" if stated else "For another width"
         r.warn(
-            f"NeoX builds a gated MLP a third of {r.entries['intermediate_size']} wide: {mlp_width_for(width):,}. "
-            f"If that key was meant as the true width, add --config.model.mlp_width={stated}."
+            f"NeoX builds a gated MLP a third of {size} wide: {mlp_width_for(width):,}. "
+            f"{advice}, add --config.model.mlp_width={stated or 'N'}."
         )
 
 
@@ -260,7 +262,7 @@ def derive(r: Recipe) -> None:
     mlp(r)
     deepspeed.precision(r, "precision")
     if "precision" in r:
-        r.ignore("precision says the same.", "fp16.enabled", "bf16.enabled")
+        r.ignore("precision says the same.", "fp16.enabled", "fp16.type", "bf16.enabled")
     deepspeed.optimizer(r)
     schedule(r)
     data_and_run(r)
