@@ -12,7 +12,7 @@ from jaxlm.cli.flags import add_model_flags, messages_beside_output, number
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, "of matmuls and activations")
-    parser.add_argument("--passages", required=True, type=Path, metavar="FILE", help="DPR's TSV, or JSONL")
+    parser.add_argument("--passages", required=True, type=Path, metavar="FILE", help="DPR's TSV, CSV or JSONL")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an earlier index")
     parser.add_argument("--batch", type=number(int, 1), metavar="N", help="passages on each device at once")
 

@@ -123,3 +123,9 @@ def test_questions_and_passages_are_the_same_however_they_were_saved(tmp_path, e
     for text in (*tables, json.dumps(in_capitals(passage)) + "\n"):
         assert list(read_passages(saved(text))) == [passage]
     assert [each["text"] for each in read_passages(saved('id,text\n1,"a\n\nb"\n'))] == [f"a{line_end * 2}b"]
+
+
+@pytest.mark.parametrize(("text", "line"), [("Report\t\t\nid\ttext\ttitle\n1\ta\tb\n", 2), ("id\tbody\n1\ta\n", 1)])
+def test_a_header_that_cannot_be_used_is_not_taken_for_a_passage(tmp_path, text, line):
+    with pytest.raises(jaxlm.DataError, match=f"line {line} is a header"):
+        list(read_passages(written(tmp_path / "a.tsv", text)))

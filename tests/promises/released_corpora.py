@@ -1,6 +1,6 @@
 """Corpora that jaxlm 0.1 read wrongly. It imports nothing of jaxlm, so that the release can be run on them too."""
 
-import gzip
+import bz2
 import json
 
 TEMPLATE = (
@@ -61,5 +61,5 @@ def write_corpora(folder):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    (folder / "mixed/c.jsonl.gz").write_bytes(gzip.compress(texts("c").encode(), mtime=0))
+    (folder / "mixed/c.jsonl.bz2").write_bytes(bz2.compress(texts("c").encode()))  # gzip's bytes vary with Python
     (folder / "mixed/latest").symlink_to("v1")

@@ -25,7 +25,7 @@ from tests.promises.released_corpora import write_corpora
 # As the release gave them: the identity that a checkpoint holds, and the start of the cache's key.
 RECORDED = {
     "hub": ("c5bae3ed422a50567cdc64b6771c0d5b.0", "d466884e64c0"),
-    "mixed": ("819774eec92a67fd51a6d41913f250f7.0", "062ed52ade28"),
+    "mixed": ("819774eec92a67fd51a6d41913f250f7.0", "640d0d98f9f5"),
     "mixed/*.txt": ("3be88cec66a02dcd1151e955bf0347d8.0", "c4cbc3d5ce17"),
     "framed.jsonl": ("6978662d9ddddb71dd8f7ee4b7f15f47.0", "35a6405ff1dc"),
     "chat.jsonl": ("742a74d59a760e1fde68246647cde575.0", "c71cfc5d7f4a"),

@@ -54,17 +54,22 @@ def identity(file: Path) -> tuple[int, int] | Path:
     return (status.st_dev, status.st_ino) if data.exists() and (status := data.stat()).st_ino else file
 
 
+def count_links(file: Path) -> int:
+    return sum(part.is_symlink() for part in (file, *file.parents))
+
+
 def repeats(files: Sequence[Path]) -> Reasons:
     """Links to another of the files, and archives with the name and the text of a file beside them."""
-    namesakes = collections.Counter(map(unpacked, files))
-    first_with = dict[object, Path]()
-    found: Reasons = {}
-    for file in sorted(files, key=lambda file: (file.resolve() != file.absolute(), file)):
-        first = first_with.setdefault(identity(file), file)
-        if first == file and namesakes[unpacked(file)] > 1:
-            first = first_with.setdefault((unpacked(file), content_hash(file, as_text=True)), file)
-        found[file] = None if first == file else "repeats"
-    return found
+    links = collections.defaultdict(list)
+    for file in files:
+        links[identity(file)].append(file)
+    originals = [min(each, key=count_links) if len(each) > 1 else each[0] for each in links.values()]
+    namesakes = collections.Counter(map(unpacked, originals))
+    kept = dict[object, Path]()
+    for file in originals:
+        text = content_hash(file, as_text=True) if namesakes[unpacked(file)] > 1 else None
+        kept.setdefault((unpacked(file), text), file)
+    return dict.fromkeys(set(files) - set(kept.values()), "repeats")
 
 
 def choose_in(folder: Path, held_out: bool) -> Reasons:
@@ -112,8 +117,7 @@ def find_files(spec: str, held_out: bool = False) -> list[Path]:
         raise DataError(f"{spec} is a pipe or a device, which cannot be read twice. Save it as a file.")
     matches = [path] if path.exists() else sorted(matches_of(Path(), path.parts))
     if not matches:
-        neighbours = [other.name for other in path.parent.glob("*")]
-        hint = did_you_mean(path.name, [*neighbours, "builtin", "synthetic"])
+        hint = did_you_mean(path.name, ["builtin", "synthetic", *(other.name for other in path.parent.glob("*"))])
         raise DataError(f"No file matches {spec}.{hint or ' Give a file, a folder, a glob or a .bin/.idx prefix.'}")
     reasons: Reasons = {}
     for match in matches:
@@ -125,12 +129,12 @@ def find_files(spec: str, held_out: bool = False) -> list[Path]:
     files = taken_files(spec, reasons)
     if not (held_out or path.exists()):
         warn_if_held_out(spec, files)
-    pairs = [file for file in files if is_index(file)]
-    raw = [file for file in files if not is_index(file)]
-    if pairs and raw:
+    pair = next(filter(is_index, files), None)
+    raw = next((file for file in files if not is_index(file)), None)
+    if pair and raw:
         raise DataError(
-            f"{spec} holds both tokenized data ({pairs[0]}) and raw files ({raw[0]}), which may be the same text. "
-            f"Choose with a glob, such as {pairs[0].parent / '*.idx'}, or give each as a source in data.mixture."
+            f"{spec} holds both tokenized data ({pair}) and raw files ({raw}), which may be the same text. "
+            f"Choose with a glob, such as {pair.parent / '*.idx'}, or give each as a source in data.mixture."
         )
     return files
 

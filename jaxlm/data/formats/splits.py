@@ -21,10 +21,10 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None
     """A word alone proves nothing, as in `blood_test.txt`. The innermost part of a path that does prove it decides."""
     words = []
     splits_of = collections.defaultdict[object, set[str | None]](set)  # by a name without its word and its numbers
-    for file in files:
+    for file in (file for file in files if SPLIT_WORD.search(str(file))):
         parts = unpacked(file).relative_to(folder).with_suffix("").parts if kind_suffix(file) != ".md" else ()
         for depth, part in enumerate(parts):
-            for word in list(SPLIT_WORD.finditer(part))[-1:]:
+            for word in list(SPLIT_WORD.finditer(part))[-1:]:  # the last, as in dev_corpus_train
                 rest = re.sub(r"[\W\d_]", "", SPLIT_WORD.sub("", part))
                 words.append((file, word, rest, splits_of[parts[:depth], rest]))
                 splits_of[parts[:depth], rest].add(word.lastgroup)

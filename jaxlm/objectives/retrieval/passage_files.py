@@ -51,6 +51,8 @@ def table_records(source: TextFile) -> Iterator[tuple[int, Any]]:
         if columns is None and names_of(cells):
             columns = names_of(cells)
             continue
+        if cells[0].strip().lower() == "id" and (columns is None or names_of(cells)):
+            yield number, BadRecord("is a header, which must be the first line and name a column `text`")
         columns = columns or DPR_COLUMNS[: max(len(cells), 2)]
         problem = (
             f"has {len(cells)} cells, where {', '.join(columns)} should stand with {separator or 'tabs'} between them"
