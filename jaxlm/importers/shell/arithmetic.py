@@ -9,8 +9,14 @@ from typing import Any
 TOKEN = re.compile(r"[\d.]+[eE][-+]?\d+|[\w.]+|\*\*|//|<<|>>|[<>=!]=|&&|\|\||\S")
 LEVELS = ("?", "||", "&&", "|", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / // %", "** ^")
 RANKS = {symbol: rank for rank, symbols in enumerate(LEVELS) for symbol in symbols.split()}
-UNARY = {"-": operator.neg, "+": operator.pos, "!": operator.not_, "int": int, "round": round}
-CANNOT = (ArithmeticError, LookupError, ValueError, TypeError)
+UNARY: dict[str, Callable[[Any], Any]] = {
+    "-": operator.neg,
+    "+": operator.pos,
+    "!": operator.not_,
+    "int": int,
+    "round": round,
+}
+CANNOT = (ArithmeticError, LookupError, ValueError, TypeError, AttributeError)
 
 
 def quotient(a: int, b: int) -> int:
@@ -65,12 +71,17 @@ def bc(text: str, scale: int) -> str:
         raise ValueError
     scale = int(match[1] or scale)
 
-    def cut(value: Any, *operands: Any) -> Any:
-        digits = max([scale, *(-each.as_tuple().exponent for each in operands)])
-        return value.quantize(decimal.Decimal(10) ** -digits, decimal.ROUND_DOWN)
+    def digits(*values: Any) -> int:
+        return max(-value.as_tuple().exponent for value in values)
 
-    operators = COMMON | {"/": lambda a, b: cut(a / b), "^": lambda a, b: min(a**b, cut(a**b, a), key=abs)}
-    operators["*"] = lambda a, b: min(a * b, cut(a * b, a, b), key=abs)
+    def cut(value: Any, most: int) -> Any:
+        return value.quantize(decimal.Decimal(10) ** -most, decimal.ROUND_DOWN)
+
+    operators = COMMON | {
+        "/": lambda a, b: cut(a / b, scale),
+        "*": lambda a, b: cut(a * b, min(digits(a * b), max(scale, digits(a, b)))),
+        "^": lambda a, b: cut(a ** int(b), scale if b < 0 else min(digits(a) * int(b), max(scale, digits(a)))),
+    }
     with decimal.localcontext(prec=200):
         value = decimal.Decimal(calculate(match[2], decimal.Decimal, operators))
     return re.sub(r"^(-?)0\.", r"\1.", f"{value:f}") if value else "0"

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
+from jaxlm.base.errors import DataError
 from jaxlm.importers.shell import arithmetic, conditions
 from jaxlm.importers.shell.marks import Jump, Truth, first_unknown, plain
-from jaxlm.importers.shell.words import array
+from jaxlm.importers.shell.words import SHIFTS, Array, array
 
 if TYPE_CHECKING:
     from jaxlm.importers.shell.interpreter import Shell
@@ -22,7 +23,7 @@ class Launch(NamedTuple):
     words: list[str]
     place: str
     cause: str  # of the undecided branch that it stands in
-    variables: dict
+    variables: dict[str, Array]
 
 
 def operands(words: list[str]) -> list[str]:
@@ -94,13 +95,35 @@ PRINTERS: dict[str, Callable[["Shell", list[str]], str]] = {
 }
 
 
-def fill(shell: "Shell", name: str, words: list[str]) -> Truth:
-    """The builtins that set variables from their input. Only a whole text is followed."""
-    unknown = shell.unknown(" ".join([name, *words]))
-    is_whole = name == "read" and "-d" in words and "" in words
-    for variable in filter(str.isidentifier, words[1:2] if name == "printf" else words):
-        shell.assign(variable, shell.stdin.strip() if is_whole else unknown)
-    return False if name == "getopts" and not shell.variables["@"] else unknown
+def read(shell: "Shell", name: str, words: list[str]) -> Truth:
+    """Also mapfile and getopts, which set variables too."""
+    names = [word for i, word in enumerate(words) if word.isidentifier() and words[i - 1 : i] != ["-p"]] or ["REPLY"]
+    is_whole = name != "read" or ("-d" in words and "" in words)
+    if name == "getopts" or shell.stdin in shell.marks.unknowns or ("-d" in words and not is_whole):
+        unknown = shell.unknown(" ".join([name, *words]))
+        for each in names:
+            shell.assign(each, unknown)
+        return False if name == "getopts" and not shell.variables["@"] else unknown
+    line, end, shell.stdin = (shell.stdin, "", "") if is_whole else shell.stdin.partition("\n")
+    shell.spend(0, len(shell.stdin))
+    separators = shell.separators()
+    is_array = any(re.fullmatch(r"-r?ar?", word) for word in words)
+    gap = f"[{re.escape(separators)}]" + "+" * separators.isspace() if separators else "(?!)"
+    fields = re.split(gap, line.strip() if " " in separators else line, maxsplit=0 if is_array else len(names) - 1)
+    if name != "read" or is_array:
+        shell.arrays.add(names[-1])
+        shell.assign(names[-1], array(fields if is_array else line.splitlines()))
+    else:
+        for each, field in zip(names, [*fields, *[""] * len(names)] if names[1:] else [line.strip()], strict=False):
+            shell.assign(each, field)
+    return bool(end) or name != "read"
+
+
+def shift(shell: "Shell", words: list[str]) -> None:
+    count = int(words[0]) if words and re.fullmatch(r"[0-9]{1,5}", words[0]) else 1
+    shell.assign("@", array(list(shell.variables["@"].values())[count:]))
+    if (shifts := shell.variables[SHIFTS]["0"]).isdigit():
+        shell.assign(SHIFTS, str(int(shifts) + count))
 
 
 def source(shell: "Shell", name: str, arguments: list[str] | None) -> Truth | None:
@@ -116,13 +139,15 @@ def source(shell: "Shell", name: str, arguments: list[str] | None) -> Truth | No
     return status
 
 
-def start_child(shell: "Shell", action: Callable[[], Truth | None]) -> Truth:
-    """Another shell, which sees only the exported variables."""
+def start_child(shell: "Shell", wrappers: list[str], action: Callable[[], Truth | None]) -> Truth:
+    """Another shell. It sees the exported variables, and those that a wrapper such as env sets."""
 
     def child() -> Truth:
         kept = {*shell.exported, "0", "BASH_SOURCE"}
         names = [name for name in shell.variables if name in kept or "allexport" in kept or not name.isidentifier()]
         shell.variables = {name: shell.variables[name] for name in names}
+        for name, _, value in (word.partition("=") for word in wrappers if re.match(r"\w+=", word)):
+            shell.assign(name, value)
         return action() or False
 
     return shell.subshell(child)
@@ -134,21 +159,21 @@ def external(shell: "Shell", words: list[str]) -> None:
         if word.endswith(".py"):
             break
         is_script = re.fullmatch(r"\S+\.(sh|bash|slurm|sbatch)", word) and word != shell.get("0")
-        is_started = i == 0 or re.search(r"(sh|sbatch|srun|mpirun|docker|singularity|apptainer)$", words[0])
+        is_started = i == 0 or any(re.search(r"(sh|sbatch|srun|mpirun|docker|singularity|env)$", x) for x in words[:i])
         if is_script and is_started and shell.read(word):
-            start_child(shell, partial(source, shell, word, words[i + 1 :]))
+            start_child(shell, words[:i], partial(source, shell, word, words[i + 1 :]))
             return
         is_option = i > 1 and re.fullmatch(r"-\w*c", words[i - 1]) and any(x.endswith("sh") for x in words[: i - 1])
         if is_option or (" " in word.strip() and TRAINS.search(word)):
             text = re.sub(r"^--\S+=", "", words[i])
-            start_child(shell, partial(shell.call, partial(shell.run, text), words[i + 2 :]))
+            start_child(shell, words[:i], partial(shell.call, partial(shell.run, text), words[i + 2 :]))
             return
     if TRAINS.search(" ".join(words)):
         shell.launches.append(Launch(words, shell.place, shell.cause, dict(shell.variables)))
-    elif shell.stdin and any(re.search(r"\b(sbatch|bash|ssh|qsub|bsub)$", word) for word in words):
+    elif "\n" in shell.stdin and any(re.search(r"\b(sbatch|bash|ssh|qsub|bsub)$", word) for word in words):
         text = shell.stdin
         shell.stdin = ""
-        start_child(shell, partial(shell.run, text))
+        start_child(shell, words, partial(shell.run, text))
 
 
 def dispatch(shell: "Shell", words: list[str]) -> Truth:
@@ -156,16 +181,20 @@ def dispatch(shell: "Shell", words: list[str]) -> Truth:
     rest = words[1:]
     if name in shell.functions:
         return shell.call(partial(shell.within, *shell.functions[name]), rest)
+    if name in ("exec", "time", "nohup") and rest:
+        return dispatch(shell, rest)
+    if name in ("break", "continue") and rest not in ([], ["1"]):
+        raise DataError(f"{shell.place} leaves several loops at once, which jaxlm does not follow. Use a function.")
     if name in ("exit", "return", "break", "continue"):
         raise Jump(name, shell.place, rest[:1] in ([], ["0"]))
     if name == "eval":
         return shell.run(" ".join(rest))
-    if name == "test":
-        return conditions.test(shell, rest, False)
+    if name in ("test", "["):
+        return conditions.test(shell, rest[:-1] if name == "[" else rest, False)
     if name == "let":
         return conditions.is_nonzero(shell.arithmetic(",".join(rest)))
-    if name in ("read", "mapfile", "readarray", "getopts") or words[:2] == ["printf", "-v"]:
-        return fill(shell, name, rest)
+    if name in ("read", "mapfile", "readarray", "getopts"):
+        return read(shell, name, rest)
     if name in ("source", ".") and rest:
         status = source(shell, rest[0], rest[1:] or None)
         if status is None:
@@ -176,14 +205,14 @@ def dispatch(shell: "Shell", words: list[str]) -> Truth:
     if name in ("cd", "pushd") and rest:
         shell.assign("PWD", shell.absolute(rest[-1]))
     elif name == "shift":
-        shell.assign(
-            "@", array(list(shell.variables["@"].values())[int(rest[0]) if rest and rest[0].isdecimal() else 1 :])
-        )
+        shift(shell, rest)
     elif name == "set":
         if rest[:1] == ["--"]:
-            shell.assign("@", array(rest[1:]))
+            shell.variables |= {"@": array(rest[1:]), SHIFTS: {"0": ""}}
         if rest[:1] == ["-a"] or "allexport" in rest:
             shell.exported.add("allexport")
+    elif words[:2] == ["printf", "-v"] and words[2:]:
+        shell.assign(words[2], shell.printed(partial(dispatch, shell, ["printf", *words[3:]]))[0])
     elif name == "tee":
         for file in operands(rest):
             shell.assign(shell.written(file), {"0": shell.stdin})
@@ -193,7 +222,7 @@ def dispatch(shell: "Shell", words: list[str]) -> Truth:
         try:
             shell.print(PRINTERS[name](shell, rest) if name in PRINTERS else arithmetic.one_liner(rest[1]))
         except arithmetic.CANNOT:
-            mark = first_unknown(*rest, shell.stdin) or shell.unknown(" ".join(words))
+            mark = first_unknown(*rest, shell.stdin if name == "bc" else "") or shell.unknown(" ".join(words))
             shell.print(shell.marks.changed(mark, is_unset=False))
     elif name not in (*SUCCEED, "false"):
         status = shell.unknown(" ".join(words))

@@ -23,6 +23,7 @@ SLURM = {  # what #SBATCH asks for, and the variables that Slurm then sets
     r"(?:--gres[= ]+gpu:|--gpus-per-node[= ]+)(?:[a-zA-Z][\w-]*:)?": ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
 }
 PATHS = {"data.train", "data.eval", "data.tokenizer", "train.init_from", "data.cloze.titles"}
+MAKE_THE_BATCH = ("train.micro_batch", "batch.accumulation_steps", "mesh.tensor", "mesh.pipeline", "mesh.context")
 # A key of DeepSpeed's, and the flags that Megatron then leaves to it.
 TAKES_OVER = {
     "fp16.loss_scale": ("loss_scale", "initial_loss_scale", "loss_scale_window", "hysteresis", "min_loss_scale"),
@@ -49,6 +50,10 @@ def name_of(key: str) -> str:
 def kind_of(flag: str) -> type | None:
     row = MEGATRON.row(MEGATRON.rename(name_of(flag)))
     return row.kind if row else None
+
+
+def targets_of(row: Row | None) -> list[str]:
+    return row.text.split() if row and row.status == "mapped" else []
 
 
 def typed(entry: Entry) -> Entry:
@@ -78,7 +83,7 @@ class Script:
         except Limit as error:
             raise DataError(f"{self.shell.place} takes the script past the limit of {error}.") from None
         except RecursionError:
-            raise DataError(f"{self.shell.place} nests calls, files or brackets past Python's limit.") from None
+            raise DataError(f"{self.shell.place} nests branches or brackets past the limit of the stack.") from None
         batches = {"global_batch_size", "train_batch_size", "train.global_batch"}
         self.has_batch = bool(batches & {*found, *flags, *(entry.key for entry in config)})
         self.arguments = list(self.known([typed(entry) for entry in found.values()], MEGATRON))
@@ -98,8 +103,10 @@ class Script:
                     f"wants, as in --env NAME=VALUE --env 1=VALUE."
                 ) from None
         if shell.launches:
-            training = [each for each in shell.launches if re.search(r"(train|tun)\w*\.py", " ".join(each.words))]
-            return training or shell.launches
+            launches = shell.launches
+            for pattern in (SIGN, r"(train|tun)\w*\.py"):  # rather than a copy of the program, or an evaluation
+                launches = [each for each in launches if re.search(pattern, " ".join(each.words))] or launches
+            return launches
         words = shell.loose_words
         shell.loose_words = []
         if not re.search(SIGN, " ".join(words)):
@@ -148,7 +155,7 @@ class Script:
             if name in self.shell.given:
                 found[key] = Entry(f"--{key}", [self.shell.given[name]], launch.place)
         for entry in self.grouped(words[:start], launch.place, []):
-            if key := GPU_FLAGS.get(name_of(entry.key)):
+            if key := GPU_FLAGS.get(name_of(entry.key), ""):
                 found[key] = Entry(f"--{key}{first_unknown(entry.key)}", entry.value[:1], entry.place)
         holes = list[str]()
         found |= {name_of(entry.key): entry for entry in self.grouped(words[start:], launch.place, holes)}
@@ -166,7 +173,7 @@ class Script:
         each = [self.flags_of(launch) for launch in launches]
         found = {name: entry for one in each for name, entry in one.items()}
         texts = [{name: self.marks.shown(" ".join(entry.value)) for name, entry in one.items()} for one in each]
-        self.shell.spend(len(found) * len(texts) / 50)
+        self.shell.spend(len(found) * (10 + len(texts) / 50))
         if differing := [name for name in found if len({one.get(name) for one in texts}) > 1]:
             places = " and ".join(list(dict.fromkeys(launch.place for launch in launches))[:3])
             why = f"The script has {len(launches)} launches with different flags, at {places}"
@@ -186,7 +193,7 @@ class Script:
             return []
         in_place_of_keys = re.search(rf"(^|[{{}},])\s*{UNKNOWN.pattern}", text)
         if mark := first_unknown(entry.key, in_place_of_keys[0] if in_place_of_keys else ""):
-            self.missing[mark] = [f"{name_of(entry.key)} at {entry.place}"]
+            self.missing[mark] = [f"--deepspeed_config at {found.pop('deepspeed_config').place}"]
             return []
         file, _, line = self.marks.places.get(text[0], entry.place).rpartition(", line ")
         self.deepspeed_file = Path(file).resolve()
@@ -198,9 +205,9 @@ class Script:
         return [each for each in config if each.key != "steps_per_print" or "log_interval" not in found]
 
     def is_harmless(self, ours: str) -> bool:
-        if ours.startswith("batch.") or ours == "train.micro_batch":
-            return self.has_batch or ours == "batch.devices"
-        return resume_kind(ours) in ("silent", "harmless")
+        if ours in MAKE_THE_BATCH:
+            return self.has_batch
+        return ours == "batch.devices" or resume_kind(ours) in ("silent", "harmless")
 
     def known(self, found: list[Entry], framework: Framework) -> Iterator[Entry]:
         """Those that the framework's table can take. The rest are noted, or are missing."""
@@ -209,20 +216,24 @@ class Script:
             key = UNKNOWN.sub("", entry.key)
             values = entry.value if isinstance(entry.value, list) else [entry.value]
             mark = first_unknown(entry.key, *map(str, values))
-            is_path = bool(row and row.kind is not bool and "type" not in key and PATHS & {*row.text.split()})
+            is_path = bool(row and row.kind is not bool and "type" not in key and PATHS & {*targets_of(row)})
             lacks_weight = len(values) > 1 and any(value in self.marks.unknowns for value in map(str, values[::2]))
             if is_path and entry.value in (True, ""):
                 self.account.keys.append(Note(key, "no_effect", "It is blank.", entry.place))
             elif not mark:
                 yield entry
-            elif key == entry.key and (not row or (is_path and not lacks_weight)):
-                shown = [self.marks.shown(value) if isinstance(value, str) else value for value in values]
-                yield entry._replace(value=shown if len(shown) > 1 else shown[0])
+            elif (is_path and not lacks_weight) or (key == entry.key and (not row or "deepspeed" in key)):
+                shown = [
+                    self.marks.shown(x) if isinstance(x, str) else x for x in (values if key == entry.key else [mark])
+                ]
+                if is_path and "branch" in self.reason(mark):
+                    self.shell.warnings.append(f"{self.reason(mark)} It reaches {key}.{self.supply(mark)}")
+                yield Entry(key, shown if len(shown) > 1 else shown[0], entry.place)
             else:
                 self.account.keys.append(self.note(entry._replace(key=key), row, mark))
 
     def note(self, entry: Entry, row: Row | None, mark: str) -> Note:
-        targets = row.text.split() if row and row.status == "mapped" else []
+        targets = targets_of(row)
         if row and row.status == "no_effect":
             return Note(entry.key, "no_effect", row.text, entry.place)
         if targets and all(ours in self.flags for ours in targets):

@@ -1,12 +1,13 @@
 """A shell's values are text. One private-use character in it, a mark, stands for an unknown or a flag's line."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FIRST_MARKS = {"place": 0xF0000, "unknown": 0x100000}
 PLACE = re.compile("[\U000f0000-\U000fffff]")
 UNKNOWN = re.compile("[\U00100000-\U0010ffff]")
 BREAK = "\0"  # between words
+RESERVED = re.compile("[\0\1\U000f0000-\U0010ffff]")
 FLAG = "--(?=[a-zA-Z])"
 BEFORE_FLAG = re.compile(rf"(?<![^\s\0])(?={FLAG})")
 
@@ -46,15 +47,15 @@ class Marks:
 
     def mark(self, meaning: str | Unknown) -> str:
         if meaning not in self.by_meaning:
-            table: dict = self.places if isinstance(meaning, str) else self.unknowns
+            table: dict[str, Any] = self.places if isinstance(meaning, str) else self.unknowns
             if len(table) == 60_000:
                 raise Limit("60,000 lines with flags, or unknown values")
             self.by_meaning[meaning] = chr(FIRST_MARKS["place" if table is self.places else "unknown"] + len(table))
             table[self.by_meaning[meaning]] = meaning
         return self.by_meaning[meaning]
 
-    def changed(self, mark: str, **changes: object) -> str:
-        return self.mark(self.unknowns[mark]._replace(**changes))  # type: ignore[arg-type]
+    def changed(self, mark: str, **changes: Any) -> str:
+        return self.mark(self.unknowns[mark]._replace(**changes))
 
     def is_unset(self, text: str) -> bool:
         return text in self.unknowns and self.unknowns[text].is_unset

@@ -7,9 +7,13 @@ from collections.abc import Iterable, Iterator
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-# The grammar misreads some valid words, such as `$A/x-$B.$C`, so it gets plain letters in place of these.
-MASKED = re.compile(r"""\\[\\ ()]|\$\{[^{}"'`\n]*\}|\$[\w@*#?$!]|`#[^`\n]*`|[^\0-~]""")
-READ_AS_TEXT = ("expansion", "arithmetic_expansion", "command_substitution", "heredoc_body", "test_command")
+BALANCED = functools.reduce(lambda inner, _: rf"""(?:[^()"';\n]|\({inner}\))*+""", range(8), "")
+# The grammar misreads some valid text, such as `$A/x-$B.$C`. It gets letters in place of what is read here as text.
+MASKED = re.compile(
+    rf"(?<=\(\(){BALANCED}(?=\)\))"
+    r"""|\\[\\ ()]|\$\{[^{}"'`\n]*+\}|\$[\w@*#?$!]|`#[^`\n]*+`|[^\0-~]|(?<![^\s;&|(])\[(?=\s)|(?<=\s)\](?![^\s;&|)])"""
+)
+READ_AS_TEXT = ("expansion", "arithmetic_expansion", "command_substitution", "heredoc_body")
 
 
 @functools.lru_cache(256)
@@ -20,16 +24,19 @@ def parse(text: str) -> Node:
 
 
 def first_error(node: Node) -> Node | None:
-    if node.is_error or node.is_missing:
-        return node
-    inner = (child for child in node.children if child.has_error and (child.type not in READ_AS_TEXT or node.is_error))
-    return next(filter(None, map(first_error, inner)), None)
+    """In a stretch that the grammar gave up on, it is the first token that belongs to no statement."""
+    for child in node.children:
+        if child.has_error and child.type not in READ_AS_TEXT and (error := first_error(child)):
+            return error
+        if node.is_error and not child.is_named and child.type not in (";", "&"):
+            return child
+    return node if node.is_error else node.parent if node.is_missing else None
 
 
 def operands(node: Node) -> Iterator[Node]:
     """Of a test, in order. The grammar's precedence is not bash's."""
     for child in node.children:
-        yield from operands(child) if child.type.endswith("_expression") or child.is_error else [child]
+        yield from operands(child) if child.type.endswith("_expression") else [child]
 
 
 def spans(source: str, nodes: Iterable[Node]) -> list[tuple[str, int]]:

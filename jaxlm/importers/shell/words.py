@@ -10,9 +10,10 @@ from pathlib import Path
 from jaxlm.importers.shell.arithmetic import BASH, CANNOT, calculate
 from jaxlm.importers.shell.marks import BREAK, FLAG, Limit, Marks, Unknown, either, first_unknown, plain
 
-MOST_STEPS = 100_000
+MOST_STEPS = 50_000
 MOST_CHARACTERS = 2**22
 QUOTED = "\1"  # keeps an empty word
+SHIFTS = "#"  # among the variables: of the script's own arguments, and empty where $1 is a function's
 PIECE = re.compile(r"""(?s)\\.|\$[({\[]|\$(?:[a-zA-Z_]\w*|[\d@*#?$!])|`(?:\\.|[^`\\])*`|[^\\$`'"{]+|.""", re.ASCII)
 NESTING = re.compile(r"""(?s)\\.|"(?:\\.|[^"\\$]|\$(?!\())*"|'[^'\n]*'|[][(){}]""")
 BRACES = re.compile(r"\{(?:(-?\d{1,18})\.\.(-?\d{1,18})(?:\.\.([1-9]\d{0,9}))?|([^\s{},]*,[^\s{}]*))\}")
@@ -34,11 +35,11 @@ class Words:
         self.marks = Marks()
         self.steps = 0.0
         self.variables: dict[str, Array] = {name: {"0": value} for name, value in given.items()}
-        self.arrays = set[str]()
+        self.arrays = {"@"}
         self.associative = set[str]()
         count = max((int(name) for name in given if name.isdigit()), default=0)
-        self.arguments = array([given.get(str(i), self.unset(str(i))) for i in range(1, count + 1)])
-        self.variables |= {"@": self.arguments, "0": array([str(file.absolute())])}
+        arguments = array([given.get(str(i), self.unset(str(i))) for i in range(1, count + 1)])
+        self.variables |= {"@": arguments, SHIFTS: {"0": "0"}, "0": array([str(file.absolute())])}
         self.variables["BASH_SOURCE"] = self.variables["0"]
 
     def output(self, script: str) -> str:
@@ -61,11 +62,13 @@ class Words:
         return self.marks.mark(Unknown(f"${{{name}}}", f"${name} at {self.place} is not set", name, is_unset=True))
 
     def get(self, name: str) -> str:
-        if name.isdigit() and name != "0":
-            arguments = self.variables["@"]
-            return arguments.get(str(int(name) - 1), self.unset(name) if arguments == self.arguments else "")
+        if re.fullmatch(r"[1-9]\d{0,5}", name):
+            shifts = self.variables[SHIFTS]["0"]
+            missing = self.unset(str(int(name) + int(shifts))) if shifts.isdigit() else shifts
+            return self.variables["@"].get(str(int(name) - 1), missing)
         if name == "#":
-            return str(len(self.variables["@"])) if self.variables["@"] or self.arguments else self.get("1") or "0"
+            is_known = self.variables["@"] or "1" in self.given
+            return str(len(self.variables["@"])) if is_known else self.get("1") or "0"
         if name in "?$!":
             return self.unknown(f"${name}")
         return self.variables[name].get("0", "") if name in self.variables else self.unset(name)
@@ -137,13 +140,13 @@ class Words:
             key = self.index(name, index)
             values = [items.get(key) or first_unknown(key, *items.values() if key not in items else "")]
         self.spend(len(values) / 100)
-        value = (self.get_separators()[:1] if is_quoted and "*" in (index, name) else BREAK).join(values)
+        value = (self.separators()[:1] if is_quoted and "*" in (index, name) else BREAK).join(values)
         if prefix == "#":
             return first_unknown(value) or str(len(values) if is_all else len(plain(value)))
         if symbol[-1:] in ("-", "=", "+"):
-            is_missing = self.marks.is_unset(value) or (not value and (":" in symbol or name.isdigit()))
+            is_missing = self.marks.is_unset(value) or (not value and (":" in symbol or not items))
             if is_missing == ("+" in symbol) and not ("+" in symbol and value in self.marks.unknowns):
-                return "" if is_missing else self.split(value, is_quoted)
+                return self.split("" if is_missing else value, is_quoted)
             word = self.expand(word, is_quoted, splits_text=True)
             if "=" in symbol:
                 self.assign(name, word.replace(BREAK, " ").replace(QUOTED, ""))
@@ -180,13 +183,13 @@ class Words:
         self.spend(0, len(text) + text.count(old) * len(new))
         return text.replace(old, new, count)
 
-    def get_separators(self) -> str:
+    def separators(self) -> str:
         return self.variables.get("IFS", {}).get("0", " \t\n")
 
     def split(self, value: str, is_quoted: bool) -> str:
         if is_quoted:
             return QUOTED + value.replace(BREAK, BREAK + QUOTED)
-        return value.translate(dict.fromkeys(map(ord, self.get_separators()), BREAK))
+        return value.translate(dict.fromkeys(map(ord, self.separators()), BREAK))
 
     def substitution(self, text: str, start: int, is_quoted: bool) -> tuple[str, int]:
         """Of the `$(`, `$[` or `${` at `start`: its value, and where it ends."""
