@@ -66,7 +66,7 @@ def calculate(text: str, operand: Callable[[str], Any], operators: Mapping[str, 
 
 
 def bc(text: str, scale: int) -> str:
-    match = re.fullmatch(r"\s*(?:scale *= *(\d\d?)\s*[;\n])?([^;eE]*);?\s*", text)
+    match = re.fullmatch(r"(?:scale *= *(\d\d?) *[;\n])?([^;eE]*);?", text.strip())
     if not match:
         raise ValueError
     scale = int(match[1] or scale)
@@ -89,10 +89,9 @@ def bc(text: str, scale: int) -> str:
 
 def one_liner(code: str) -> str:
     """What awk's `BEGIN {print ...}` or Python's `print(...)` prints."""
-    if match := re.fullmatch(r"\s*print(\(.*\))\s*", code):
+    code = " ".join(code.split())
+    if match := re.fullmatch(r"print(\(.*\))", code):
         return str(calculate(match[1], lambda word: int(word) if word.isdigit() else float(word), PYTHON))
-    [(form, text)] = re.findall(
-        r'^\s*BEGIN\s*\{\s*print(?:f\s*"(%\.?\d?[dfeg])(?:\\n)?"\s*,)?([^;>]*);?\s*\}\s*$', code
-    )
+    [(form, text)] = re.findall(r'^BEGIN ?\{ ?print(?:f ?"(%\.?\d?[dfeg])(?:\\n)?" ?,)?([^;>]*);? ?\}$', code)
     value = calculate(text, float, COMMON | {"^": operator.pow})
     return (form or ("%d" if value == int(value) else "%.6g")) % value

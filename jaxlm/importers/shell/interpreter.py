@@ -37,7 +37,7 @@ class Shell(State):
 
     def run(self, text: str, file: Path | None = None) -> Truth:
         """Text that has no file of its own counts its lines from the current one."""
-        self.spend(1 + len(text) / 300)
+        self.spend(1 + len(text) / 50)
         if file:
             text = self.with_marks(text, file)
         source = Source(text, file or self.file, 1 if file else self.line)
@@ -193,15 +193,18 @@ class Shell(State):
             return
         name, index, adds, value = match.groups()
         items = dict(self.variables.get(name, {}))
-        self.spend(len(items) / 100)
+        self.spend(len(items) / 1000)
         if node.children[-1].type == "array":
             items = items if adds else {}
+            size = 0
             for word in self.each_word(node.children[-1].named_children):
                 if keyed := re.fullmatch(r"(?s)\[(.*?)\]=(.*)", word):
                     items[self.index(name, keyed[1])] = self.text(keyed[2])
                 else:
-                    items |= {str(i): each for i, each in enumerate(self.words([word]), len(items))}
-                    self.spend(0, sum(map(len, items.values())))
+                    words = self.words([word])
+                    items |= {str(i): each for i, each in enumerate(words, len(items))}
+                    size += sum(map(len, words))
+                    self.spend(len(words) / 20, size)
             self.arrays.add(name)
             self.assign(name, items)
         elif index:

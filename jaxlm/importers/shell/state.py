@@ -70,8 +70,8 @@ class State(Words):
 
     def find(self, name: str) -> tuple[Path, str] | None:
         """A file in the script's folder. The script may have been started there, or in a folder above."""
-        self.spend(10 + len(name) / 20)
         *unknown, path = UNKNOWN.split(plain(self.absolute(name)))
+        self.spend(10 + len(path))
         is_guess = bool(unknown) and not self.written(name).startswith(OUTPUT + "${PWD}")
         paths = [start / (path[1:] if unknown else path) for start in (self.folder, *self.folder.parents)]
         if is_guess and ".." not in path:

@@ -27,6 +27,10 @@ def array(values: list[str]) -> Array:
     return {str(i): value for i, value in enumerate(values)}
 
 
+def size_of(value: Array) -> int:
+    return sum(map(len, value.values())) + 8 * len(value)
+
+
 class Words:
     def __init__(self, file: Path, given: Mapping[str, str]) -> None:
         self.file = file
@@ -50,7 +54,7 @@ class Words:
         return f"{self.file}, line {self.line}"
 
     def spend(self, steps: float, characters: int = 0) -> None:
-        self.steps += steps + characters / 8000
+        self.steps += steps + characters / 20_000
         if self.steps > MOST_STEPS or characters > MOST_CHARACTERS:
             raise Limit(f"{MOST_STEPS:,} steps or {MOST_CHARACTERS:,} characters")
 
@@ -82,10 +86,10 @@ class Words:
                 value = self.given.get(name, value.replace(mark, named))
             value = {**self.variables.get(name, {}), "0": value}
         self.variables[name] = value
-        size = sum(map(len, value.values())) + 8 * len(value)
+        size = size_of(value)
         if size > 1000:
             self.spend(len(self.variables) / 100)
-            size = sum(len(text) + 8 for each in self.variables.values() for text in each.values())
+            size = sum(map(size_of, self.variables.values()))
         self.spend(0, size)
 
     def arithmetic(self, text: str) -> str:
