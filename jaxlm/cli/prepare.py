@@ -26,6 +26,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--chat_template", metavar="FILE", help="a Jinja template (default: the tokenizer's)")
     parser.add_argument("--skip_bad_lines", action="store_true", help="skip broken records, and count them")
+    parser.add_argument(
+        "--split_special_tokens", action="store_true", help="read a special token that the text spells out as text"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an output that was made from other input")
 
 
@@ -38,11 +41,13 @@ def files_and_encoder(args: argparse.Namespace, prefix: Path) -> tuple[list[Path
 
     def encoder_of(reading: Reading) -> "Encoder":
         tokenizer = reading.load_tokenizer(args.tokenizer, args.eod_token)
-        return reading.encoder(tokenizer, args.text_field, args.chat_template, args.skip_bad_lines)
+        return reading.encoder(
+            tokenizer, args.text_field, args.chat_template, args.skip_bad_lines, args.split_special_tokens
+        )
 
     # A folder is meant as such here, even if an earlier output has the same name.
     specs = [f"{spec}/" if spec != "builtin" and Path(spec).is_dir() else spec for spec in args.inputs]
-    for record in () if args.overwrite else records_at(prefix):
+    for record in () if args.overwrite or args.split_special_tokens else records_at(prefix):
         if record.get("reading", 1) == 1:
             from jaxlm.data.format_1.preparation import released_files
 
@@ -60,6 +65,7 @@ def files_and_encoder(args: argparse.Namespace, prefix: Path) -> tuple[list[Path
 def run(args: argparse.Namespace) -> None:
     from jaxlm.data.formats.files import is_index
     from jaxlm.data.store.prepare import prepare
+    from jaxlm.data.tokenize.notices import notices_in
 
     prefix = Path(args.out).expanduser()
     if args.out.endswith("/") or prefix.name in ("", ".."):
@@ -79,3 +85,5 @@ def run(args: argparse.Namespace) -> None:
     print(f"{prefix}.bin holds {manifest['tokens']:,} tokens in {manifest['documents']:,} {kind}.")
     if manifest["skipped"]:
         print(f"Skipped {manifest['skipped']:,} bad records. The first: {manifest['first_skipped']}.")
+    for notice in notices_in(manifest.get("notices", {})):
+        print(notice)

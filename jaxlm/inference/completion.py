@@ -29,11 +29,14 @@ class Completion:
         if chat:
             encoder = ChatEncoder(tokenizer, saved.data.chat_template)
             try:
-                rendered = encoder.render([{"role": "user", "content": prompt}], prompt=True)
+                rendered = encoder.prompt([{"role": "user", "content": prompt}])
             except BadRecord as error:
                 raise ConfigError(f"The prompt {error}. Leave out --chat.") from None
             self.prompt = tokenizer.encode_chat([rendered])[0].tolist()
-            self.end_ids.update(encoder.end_of_turn())
+            end_of_turn = encoder.end_of_turn()
+            self.end_ids.update(end_of_turn)
+            if not end_of_turn:  # the marker is plain text
+                self.stops += filter(None, [encoder.end_marker()])
         else:
             self.prompt = [*tokenizer.frame[0], *tokenizer.encode([prompt])[0].tolist()]
         self.limit = self.checked_limit(saved, max_tokens)

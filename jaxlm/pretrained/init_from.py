@@ -21,7 +21,7 @@ from jaxlm.config.objectives import FOLDERS, for_objective, named_spec, objectiv
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, DataConfig, ImageInput, ModelConfig
 from jaxlm.config.sources import uses_builtin
-from jaxlm.data.tokenize.tokenizer import load_tokenizer
+from jaxlm.data.tokenize.tokenizer import load_tokenizer, vocab_fingerprints
 from jaxlm.forward.build import specs_of
 from jaxlm.model.params import Params
 from jaxlm.pretrained.open import open_model
@@ -116,7 +116,8 @@ def has_vocabulary_of(data: DataConfig, saved: SavedModel) -> bool:
     if data.tokenizer is None:
         return False
     ours = load_tokenizer(data.tokenizer, data.eod_token if data.tokenizer != "bytes" else None)
-    return ours.vocab_fingerprint == load_tokenizer(saved.data.tokenizer or "", saved.data.eod_token).vocab_fingerprint
+    theirs = saved.reading.load_tokenizer(saved.data.tokenizer or "", saved.data.eod_token)
+    return theirs.vocab_fingerprint in vocab_fingerprints(ours) or ours.vocab_fingerprint in vocab_fingerprints(theirs)
 
 
 def source_shapes(saved: SavedModel, weights: Weights) -> dict[str, tuple[int, ...]]:

@@ -83,7 +83,7 @@ def test_alpacas_input_follows_its_instruction(tmp_path):
         (  # the system prompt moves to the last question, so no rendering is the start of the next
             "{% for m in messages[1:] %}{% if m.role == 'user' %}({{ messages[0].content if loop.revindex <= 2 }}"
             "{{ m.content }}){% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
-            "(Add\n\n1 and 1) [2$](Be brief.2) [a$]",
+            "(Add\n\n1 and 1)[ 2$](Be brief.2)[ a$]",
         ),
     ],
 )
@@ -124,7 +124,10 @@ def test_a_template_runs_in_a_sandbox_and_its_faults_are_reported(tmp_path, temp
         ({"messages": MESSAGES[:2]}, "line 2 is a conversation with no assistant turn"),
         (chat("q", None), "line 2 has null where the assistant turn should be text"),
         (MESSAGES[1], "line 2 is a single turn"),
-        ({"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{"id": 1}]}]}, "line 2 has tool calls"),
+        (
+            {"messages": [MESSAGES[1], {"role": "assistant", "tool_calls": [{"id": 1}]}]},
+            "line 2 .* leaves out its tool calls",
+        ),
         ({"text": "plain"}, "line 2 is plain text among conversations"),
     ],
 )

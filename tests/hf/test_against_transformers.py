@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxlm
+from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.encoder import ChatEncoder
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.hf.export import export
@@ -103,7 +104,7 @@ def test_a_resumed_run_exports_with_its_tokenizer_and_template(tied, corpus, tmp
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), "naïve  clerk ,\n"
     assert (tokenizer(text).input_ids, tokenizer.decode(list(text.encode()))) == (list(text.encode()), text)
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
-    ids = ChatEncoder(load_tokenizer("bytes"), None).encode(chat)[0].tolist()
+    ids = ChatEncoder(load_tokenizer("bytes"), None).encode([Conversation(chat)], ["it"])[0].ids.tolist()
     assert tokenizer.apply_chat_template(chat, return_dict=False) == ids
 
 

@@ -95,6 +95,12 @@ class DataConfig:
         objectives=(CAUSAL, MASKED, RETRIEVAL, IMAGES),
         tag="sample_form",
     )
+    split_special_tokens: bool = setting(
+        False,
+        "Read a special token that raw text or a conversation spells out as ordinary text, and not as that token.",
+        resume="files",
+        objectives=(CAUSAL,),
+    )
     seq_len: int = setting(
         256, "Tokens in a sequence. An image has one for each patch, and one more.", low=1, tag="sample_form"
     )

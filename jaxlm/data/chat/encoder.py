@@ -1,20 +1,21 @@
-"""Renders a conversation with a chat template, and finds the tokens that the assistant says."""
+"""Turns conversations into tokens with a chat template, and marks those that the assistant says."""
 
-import datetime
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from jaxlm.base.errors import DataError
-from jaxlm.data.chat.records import Conversation
+from jaxlm.data.chat.conversation import Conversation, Message
+from jaxlm.data.chat.worker import Failure, call_worker
 from jaxlm.data.formats.bad_record import BadRecord
-from jaxlm.data.formats.decoding import blaming, is_valid
+from jaxlm.data.formats.decoding import is_valid
+from jaxlm.data.tokenize.declared import read_template
+from jaxlm.data.tokenize.masks import encode_with_masks
+from jaxlm.data.tokenize.spelt import SplitTokenizer, special_pattern
 from jaxlm.data.tokenize.tokenizer import Tokenizer, named_tokens
 
 DEFAULT_TEMPLATE = (
@@ -23,114 +24,98 @@ DEFAULT_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
     "{{ '<|assistant|>\\n' if add_generation_prompt }}"
 )
-# Some templates write today's date. A fixed one keeps the tokens a function of the files; this is Llama 3's own.
-TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 
 
-def refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes for HTML
-
-
-def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(a[:length] != b[:length])
-    return int(differing[0]) if len(differing) else length
+class Labelled(NamedTuple):
+    ids: np.ndarray
+    mask: np.ndarray  # 1 for each token to learn
+    notices: dict[str, int]  # counts, by the keys of `NOTICES`
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template_file: str | None) -> None:
+    """With `split`, a special token that is spelt out in a conversation is ordinary text."""
+
+    def __init__(self, tokenizer: Tokenizer, template_file: str | None, split: SplitTokenizer | None = None) -> None:
         self.tokenizer = tokenizer
+        self.split = split
         self.origin = template_file or f"the tokenizer {tokenizer.name}"
-        self.source = template_text(tokenizer, template_file)
+        self.source = read_template(Path(template_file).expanduser()) if template_file else own_template(tokenizer)
         self.variables = named_tokens(tokenizer)
         by_id = {i: text for text, i in tokenizer.special.items()}
         if self.source == DEFAULT_TEMPLATE:
             self.variables = {"bos_token": "".join(by_id.get(i, "") for i in tokenizer.frame[0])}
         self.variables.setdefault("eos_token", by_id[tokenizer.eod])
-        self.special = re.compile("|".join(map(re.escape, sorted(tokenizer.special, key=len, reverse=True))))
+        self.special = special_pattern(tokenizer)
 
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = to_json
-        sandbox.globals.update(raise_exception=refuse, strftime_now=TEMPLATE_DATE.strftime)
-        # transformers' own tag for the assistant's text changes nothing in what is rendered.
-        source = re.sub(r"(\{%[-+]?\s*)generation(?=\s*[-+]?%\})", r"\1if true", self.source)
-        try:
-            self.template = sandbox.from_string(re.sub(r"(\{%[-+]?\s*end)generation", r"\1if", source))
-        except jinja2.TemplateSyntaxError as error:
-            raise DataError(f"The chat template of {self.origin} is broken at line {error.lineno}: {error}") from None
+    def call(self, method: str, items: Sequence[Any], places: Sequence[str] = ()) -> Iterator[Any]:
+        """The results of a method of `Renderer`, with a `BadRecord` for each item that the template refuses."""
+        for i, result in enumerate(call_worker((self.source, self.variables, self.special.pattern), method, items)):
+            if not isinstance(result, Failure):
+                yield result
+            elif result.is_fatal:
+                where = f" It was rendering {places[i]}." if places else ""
+                raise DataError(
+                    f"The chat template of {self.origin} {result.reason}.{where} "
+                    "Mend it, or give another with data.chat_template, or --chat_template in prepare."
+                )
+            else:
+                yield BadRecord(f"is refused by the chat template of {self.origin}, which {result.reason}")
 
-    def render(self, messages: Conversation, prompt: bool = False) -> str:
-        try:
-            return self.template.render(messages=messages, add_generation_prompt=prompt, tools=None, **self.variables)
-        except SecurityError as error:
-            raise DataError(f"The chat template of {self.origin} does what the sandbox forbids: {error}") from None
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise BadRecord(f"is refused by the chat template of {self.origin}: {str(error).rstrip('.')}") from None
+    def prompt(self, messages: list[Message]) -> str:
+        """The text from which a model goes on as the assistant."""
+        [text] = self.call("prompted", [Conversation(messages)])
+        if isinstance(text, BadRecord):
+            raise text
+        return text
 
-    def assistant_spans(self, messages: Conversation, text: str) -> Iterator[tuple[int, int]]:
-        """From where generation would begin to the end token, for each of the assistant's turns."""
-        cursor = 0
-        for i, message in enumerate(messages):
-            content = message["content"].strip()
-            if message["role"] != "assistant":
-                continue
-            prompt = self.render(messages[:i], prompt=True) if i else ""
-            if i and text.startswith(prompt) and prompt != self.render(messages[:i]):
-                start = len(prompt)
-            else:  # the template rewrites earlier turns, or has no prompt: find the text by a stand-in for it
-                marked = self.render([*messages[:i], message | {"content": "\ue000"}, *messages[i + 1 :]])
-                start = max(marked.find("\ue000"), cursor) if "\ue000" in marked else -1
-            # A template may drop the reasoning of earlier turns.
-            kept = next(
-                (part for part in (content, content.rpartition("</think>")[2].strip()) if part in text[start:]), None
-            )
-            if start < 0 or kept is None:
-                raise BadRecord(f"has an assistant turn that the chat template of {self.origin} leaves out or rewrites")
-            cursor = text.index(kept, start) + len(kept)
-            end_token = self.special.search(text, cursor)
-            if end_token and (message.get("tool_calls") or not text[cursor : end_token.start()].strip()):
-                cursor = end_token.end()
-            if (
-                message.get("tool_calls")
-                and self.render([*messages[:i], message | {"tool_calls": []}, *messages[i + 1 :]]) == text
-            ):
-                raise BadRecord(f"has tool calls, which the chat template of {self.origin} leaves out")
-            if message.get("weight") != 0:  # fine-tuning services mark a turn that is only context so
-                yield start, cursor
+    def end_marker(self) -> str:
+        """What follows an answer."""
+        [marker] = self.call("end_marker", [None])
+        return marker
 
     def end_of_turn(self) -> list[int]:
-        """The token that follows what the assistant says, if there is one."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
-        try:
-            found = self.special.match(self.render(turns).partition("\ue000")[2].lstrip())
-        except BadRecord:
-            return []
-        return [self.tokenizer.special[found[0]]] if found else []
+        """The token that follows an answer, if the end marker is one or begins with a special one."""
+        marker = self.end_marker()
+        special = self.special.match(marker)
+        if special:
+            return [self.tokenizer.special[special[0]]]
+        ids = self.tokenizer.encode_chat([marker])[0].tolist()
+        return ids if marker in self.tokenizer.added and len(ids) == 1 else []
 
-    def encode(self, messages: Conversation) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and which of them to learn."""
-        text = self.render(messages)
-        if not is_valid(text):
-            raise BadRecord("is not valid UTF-8")
-        edges = [edge for span in self.assistant_spans(messages, text) for edge in span]
-        # Tokenizers no longer give offsets, so each edge is found as the point where its prefix's tokens end.
-        ids, *prefixes = self.tokenizer.encode_chat([text, *(text[:edge] for edge in edges)])
-        learnt = np.zeros(len(ids), np.uint8)
-        for before, through in zip(prefixes[::2], prefixes[1::2], strict=True):
-            end = shared_length(ids, through)
-            learnt[shared_length(ids, before) : end + (end < len(through))] = 1
-        return ids, learnt
+    def encode(self, conversations: Sequence[Conversation], places: Sequence[str]) -> list[Labelled | BadRecord]:
+        spelt = [self.count_special(conversation) for conversation in conversations]
+        if self.split:
+            conversations = [self.escaped(x, self.split) if n else x for x, n in zip(conversations, spelt, strict=True)]
+        results = list(self.call("labelled", conversations, places))
+        results = [
+            x if isinstance(x, BadRecord) or is_valid(x[0]) else BadRecord("is not valid UTF-8") for x in results
+        ]
+        good = [i for i, result in enumerate(results) if not isinstance(result, BadRecord)]
+        encoded = encode_with_masks(self.split or self.tokenizer, [results[i][:2] for i in good])
+        for i, (ids, mask) in zip(good, encoded, strict=True):
+            notices = dict.fromkeys(sorted(conversations[i].notices | results[i][2]), 1)
+            if spelt[i] and not self.split:
+                notices["special_tokens"] = spelt[i]
+            results[i] = Labelled(ids, mask, notices)
+        return results
+
+    def count_special(self, conversation: Conversation) -> int:
+        # The reasoning is there under several names.
+        turns = [x | {"thinking": "", "reasoning": ""} if "thinking" in x else x for x in conversation.messages]
+        texts = json.dumps([turns, conversation.tools, conversation.documents], ensure_ascii=False, default=str)
+        return len(self.special.findall(texts))
+
+    def escaped(self, conversation: Conversation, split: SplitTokenizer) -> Conversation:
+        parts = {name: split.escape(getattr(conversation, name)) for name in ("messages", "tools", "documents")}
+        return replace(conversation, **parts)
 
 
-def template_text(tokenizer: Tokenizer, template_file: str | None) -> str:
-    if template_file is None:
-        return tokenizer.chat_template() or DEFAULT_TEMPLATE
-    file = Path(template_file).expanduser()
-    with blaming(file):
-        return file.read_text("utf-8-sig")
+def own_template(tokenizer: Tokenizer) -> str:
+    """A template for tool use is joined to the default one, so that a single text can be hashed and exported."""
+    default = tokenizer.chat_template()
+    with_tools = tokenizer.chat_template("tool_use")
+    if not (default and with_tools):
+        return default or with_tools or DEFAULT_TEMPLATE
+    # Jinja drops a template's last newline, and the one after a tag.
+    with_tools, default = (source.removesuffix("\n") for source in (with_tools, default))
+    return f"{{% if tools is defined and tools is not none %}}\n{with_tools}{{%+ else %}}\n{default}{{%+ endif %}}"

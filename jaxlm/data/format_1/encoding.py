@@ -34,6 +34,9 @@ class ReleasedReader(Reader):
             raise DataError(f"{self.file} {no_text(names, self.field)}.")
         return columns
 
+    def unpadded(self, row: dict[str, Any]) -> dict[str, Any]:
+        return row
+
     def document(self, place: str, record: Any) -> Document:
         if isinstance(record, BadRecord):
             return Document(place, record)
@@ -60,6 +63,8 @@ class ReleasedEncoder(Encoder):
         return ReleasedReader(file, self.text_field)
 
     def settings(self, chat: bool) -> list[Any]:
+        if self.split_special_tokens:
+            raise DataError("data.split_special_tokens cannot apply to a run that jaxlm 0.1 began. Start a new run.")
         template = [self.released_chat.source, self.released_chat.variables] if chat else None
         return [self.version, self.tokenizer.fingerprint, self.text_field, template]
 

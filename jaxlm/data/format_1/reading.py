@@ -1,5 +1,6 @@
 """Puts the released rules in place of today's, for a run or a preparation that they began."""
 
+from functools import partial
 from pathlib import Path
 
 from jaxlm.base.log import warn_once
@@ -20,4 +21,4 @@ def files_of_run(spec: str, held_out: bool) -> list[Path]:
     return files
 
 
-RELEASED = Reading(files_of_run, load_tokenizer, ReleasedEncoder)
+RELEASED = Reading(files_of_run, partial(load_tokenizer, json_alone=True), ReleasedEncoder)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxlm.base.errors import DataError
-from jaxlm.data.chat.records import Conversation
+from jaxlm.data.chat.calls import without_nulls
+from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.formats import parquet
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import TextFile, blaming, is_valid, not_text
@@ -51,7 +52,7 @@ class Reader:
                 raise DataError(f"{self.file} is a truncated archive, with no bytes. Download or copy it again.")
             if raw.peek(4).startswith(parquet.MAGIC) or self.file.suffix.lower() == ".parquet":
                 for row, record in enumerate(parquet.parquet_records(self.file, raw, self.columns), 1):
-                    yield self.document(f"{self.file}, row {row}", record)
+                    yield self.document(f"{self.file}, row {row}", self.unpadded(record))
                 return
             if kind_suffix(self.file) in REFUSED:
                 raise DataError(f"{self.file} is {REFUSED[kind_suffix(self.file)]}.")
@@ -74,6 +75,10 @@ class Reader:
 
     def columns(self, names: list[str]) -> list[str]:
         return columns_to_read(self.file, names, self.field)
+
+    def unpadded(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Parquet gives each turn, call and tool the keys of all the others."""
+        return {name: without_nulls(value) if isinstance(value, list) else value for name, value in row.items()}
 
     def document(self, place: str, record: Any) -> Document:
         try:

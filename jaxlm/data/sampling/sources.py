@@ -23,7 +23,8 @@ from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
 from jaxlm.data.store.indexed import Shard, allow_open_files, read_manifest
 from jaxlm.data.store.integrity import open_prepared
-from jaxlm.data.tokenize.tokenizer import Tokenizer
+from jaxlm.data.tokenize.notices import notices_in, summed
+from jaxlm.data.tokenize.tokenizer import Tokenizer, vocab_fingerprints
 
 SYNTHETIC_SAMPLES, SYNTHETIC_EVAL_SAMPLES = 2**48, 4096
 RECORDED_FILES = 1000  # for each source
@@ -112,9 +113,13 @@ class Sources:
             else:
                 tokenizer = self.reading.load_tokenizer(data.tokenizer or "bytes", data.eod_token)
                 field = None if source.path == "builtin" else source.text_field
-                encoder = self.reading.encoder(tokenizer, field, data.chat_template, data.skip_bad_lines)
+                encoder = self.reading.encoder(
+                    tokenizer, field, data.chat_template, data.skip_bad_lines, data.split_special_tokens
+                )
                 shards = [open_cached(source.path, files, encoder, self.max_bytes)]
             self.check_agreement(source, shards)
+            for notice in notices_in(summed(shard.manifest.get("notices", {}) for shard in shards)):
+                warn_once(f"{source.path}: {notice}")
             self.corpora[key] = Corpus.whole(source.path, shards)
         return self.corpora[key]
 
@@ -127,12 +132,12 @@ class Sources:
         tokenizer = self.config_tokenizer()
         for shard in noted:
             made_by = f"{shard.prefix}.bin was made by another tokenizer ({shard.manifest['tokenizer']})"
-            if tokenizer and shard.manifest["vocab_fingerprint"] != tokenizer.vocab_fingerprint:
+            if tokenizer and shard.manifest["vocab_fingerprint"] not in vocab_fingerprints(tokenizer):
                 raise DataError(
                     f"{made_by} than data.tokenizer ({tokenizer.name}). "
                     f"Set that to {shard.manifest['tokenizer']}, or prepare the data again."
                 )
-            if shard.manifest["vocab_fingerprint"] != noted[0].manifest["vocab_fingerprint"]:
+            if not tokenizer and shard.manifest["vocab_fingerprint"] != noted[0].manifest["vocab_fingerprint"]:
                 raise DataError(
                     f"{made_by} than {noted[0].prefix}.bin ({noted[0].manifest['tokenizer']}). Prepare both with one."
                 )

@@ -40,6 +40,7 @@ from jaxlm.data.store.integrity import attach_checksums, digest, read_whole, wri
 from jaxlm.data.store.progress import progress_bar
 from jaxlm.data.store.scratch import PROGRESS, Scratch
 from jaxlm.data.tokenize.encoding import Encoded, Encoder, Part, group_parts
+from jaxlm.data.tokenize.notices import notices_in
 
 PAIR = "pair"  # the prefix of the output while it is in the scratch folder
 SAVE_SECONDS = 2.0
@@ -63,6 +64,7 @@ class Progress:
     crc32: int = 0  # of the .bin
     skipped: int = 0
     first_skipped: str | None = None
+    notices: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # the count and the first place of each
 
 
 def stamp(file: Path) -> list[Any]:
@@ -75,7 +77,7 @@ def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
     """The first good record decides."""
     for place, content in itertools.chain.from_iterable(map(encoder.reader, files)):
         if not isinstance(content, BadRecord):
-            return isinstance(content, list)
+            return not isinstance(content, str | Iterator)
         encoder.skip_record(place, content)
     return False
 
@@ -212,7 +214,8 @@ class Preparation:
         if not done.documents:
             (scratch / PROGRESS).unlink(missing_ok=True)
             skipped = f" All {done.skipped:,} records were passed over; {done.first_skipped}." if done.skipped else ""
-            raise DataError(f"{self.label} is empty: it holds no text.{skipped}")
+            notices = "".join(f" {notice}" for notice in notices_in(done.notices))
+            raise DataError(f"{self.label} is empty: it holds no text.{skipped}{notices}")
 
         def lengths() -> Iterator[np.ndarray]:
             with (scratch / "lengths").open("rb") as file:
@@ -247,6 +250,7 @@ class Preparation:
             "crc32": done.crc32,
             "skipped": done.skipped,
             "first_skipped": done.first_skipped,
+            "notices": done.notices,
             "inputs": self.inputs(len(self.files)),
         }
 
@@ -320,3 +324,5 @@ def append(encoded: Encoded, outputs: Mapping[str, IO[bytes]], done: Progress) -
     done.closed = int(ends[-1]) if len(ends) else done.closed
     done.skipped += len(encoded.skipped)
     done.first_skipped = done.first_skipped or next(iter(encoded.skipped), None)
+    for kind, place, times in encoded.notices:
+        done.notices.setdefault(kind, [0, place])[0] += times

@@ -1,6 +1,6 @@
 """Turns one raw file's documents into groups of token ids, using every core."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from jaxlm.base.errors import DataError
-from jaxlm.data.chat.encoder import ChatEncoder
-from jaxlm.data.chat.records import Conversation
+from jaxlm.data.chat.conversation import Conversation
+from jaxlm.data.chat.encoder import ChatEncoder, Labelled
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.readers import Reader
 from jaxlm.data.store.indexed import token_type
 from jaxlm.data.tokenize.pieces import PIECE, pieces
+from jaxlm.data.tokenize.spelt import SplitTokenizer, special_pattern
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
 GROUP_CHARACTERS = 2**21
@@ -30,11 +31,18 @@ class Part(NamedTuple):
     last: bool = True
 
 
+class Notice(NamedTuple):
+    kind: str  # a key of `NOTICES`
+    place: str
+    times: int = 1
+
+
 class Encoded(NamedTuple):
     ids: np.ndarray
     mask: np.ndarray | None  # for conversations
     ends: np.ndarray  # where documents end in `ids`
     skipped: list[str]
+    notices: Sequence[Notice] = ()
 
 
 @dataclass(frozen=True)
@@ -47,10 +55,15 @@ class Encoder:
     text_field: str | None = None
     chat_template: str | None = None
     skip_bad_lines: bool = False
+    split_special_tokens: bool = False
+
+    @cached_property
+    def split(self) -> SplitTokenizer | None:
+        return SplitTokenizer(self.tokenizer) if self.split_special_tokens else None
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer, self.chat_template)
+        return ChatEncoder(self.tokenizer, self.chat_template, self.split)
 
     def reader(self, file: Path) -> Reader:
         return Reader(file, self.text_field)
@@ -58,15 +71,15 @@ class Encoder:
     def settings(self, chat: bool) -> list[Any]:
         """With the files' content, they are the cache's key."""
         template = [self.chat.source, self.chat.variables] if chat else None
-        return [self.version, self.tokenizer.fingerprint, self.text_field, template]
+        return [self.version, self.tokenizer.fingerprint, self.text_field, template, self.split_special_tokens]
 
     def parts(self, reader: Reader) -> Iterator[Part]:
         for place, content in reader:
-            if isinstance(content, list | BadRecord) or (isinstance(content, str) and len(content) < 2 * PIECE):
+            if not isinstance(content, Iterator) and (not isinstance(content, str) or len(content) < 2 * PIECE):
                 if content != "":
                     yield Part(place, content)
                 continue
-            cut = pieces([content] if isinstance(content, str) else content, self.tokenizer)
+            cut = pieces([content] if isinstance(content, str) else content, self.split or self.tokenizer)
             held = next(cut)
             first = True
             for piece in cut:
@@ -76,43 +89,91 @@ class Encoder:
             yield Part(place, held, first)
 
     def encode(self, parts: list[Part], chat: bool) -> Encoded:
-        """A text gets the tokenizer's frame and the end token. A conversation is left as its template renders it."""
+        for part in parts:
+            if isinstance(part.content, str if chat else Conversation):
+                kind = "plain text among conversations" if chat else "a conversation among plain texts"
+                raise DataError(
+                    f"{part.place} is {kind}. Keep the two kinds apart, and give each as a source in data.mixture."
+                )
+        return self.encode_conversations(parts) if chat else self.encode_texts(parts)
+
+    def joined(self, arrays: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(arrays or [np.zeros(0)], dtype=token_type(self.tokenizer.vocab_size), casting="unsafe")
+
+    def encode_conversations(self, parts: list[Part]) -> Encoded:
+        """Each is left as its template renders it."""
+        wanted = {
+            i: part.content
+            for i, part in enumerate(parts)
+            if isinstance(part.content, Conversation) and "bad_example" not in part.content.notices
+        }
+        encoded = self.chat.encode(list(wanted.values()), [parts[i].place for i in wanted])
+        results = dict(zip(wanted, encoded, strict=True))
+        kept = []
+        skipped = []
+        notices = []
+        for i, part in enumerate(parts):
+            result = results.get(i, part.content)
+            if isinstance(result, BadRecord):
+                skipped.append(self.skip_record(part.place, result))
+            elif isinstance(result, Labelled):
+                kept.append(result)
+                notices += [Notice(kind, part.place, times) for kind, times in result.notices.items()]
+            else:
+                notices.append(Notice("bad_example", part.place))
+        mask = np.concatenate([each.mask for each in kept]) if kept else None
+        ends = np.cumsum([len(each.ids) for each in kept], dtype=np.int64)
+        return Encoded(self.joined([each.ids for each in kept]), mask, ends, skipped, notices)
+
+    def encode_texts(self, parts: list[Part]) -> Encoded:
+        """Each gets the tokenizer's frame and the end token, unless it has them."""
+        skipped = [self.skip_record(part.place, part.content) for part in parts if isinstance(part.content, BadRecord)]
+        texts = [part.content for part in parts if isinstance(part.content, str)]
+        parts = [part for part in parts if isinstance(part.content, str)]
+        encoded = (self.split or self.tokenizer).encode(texts)
+        with_special = set() if self.split else self.holding_special(encoded)
         before, after = self.tokenizer.frame
         opening = np.array(before, int)
         closing = np.array(after if after[-1:] == [self.tokenizer.eod] else [*after, self.tokenizer.eod])
-        texts = iter(self.tokenizer.encode([part.content for part in parts if isinstance(part.content, str)]))
         arrays = []
-        masks = []
         ends = []
-        skipped = []
+        notices = []
         size = 0
-        for place, content, first, last in parts:
-            if not isinstance(content, BadRecord) and isinstance(content, list) != chat:
-                raise DataError(
-                    f"{place} is {'plain text among conversations' if chat else 'a conversation among plain texts'}. "
-                    "Keep the two kinds apart, and give each as a source in data.mixture."
-                )
-            try:
-                if isinstance(content, BadRecord):
-                    raise content
-                if isinstance(content, str):
-                    new = [opening] if first and len(before) > 0 else []
-                    new.append(next(texts))
-                    if last:
-                        new.append(closing)
-                else:
-                    ids, mask = self.chat.encode(content)
-                    new = [ids]
-                    masks.append(mask)
-            except BadRecord as error:
-                skipped.append(self.skip_record(place, error))
-                continue
+        for i, (part, ids) in enumerate(zip(parts, encoded, strict=True)):
+            if i in with_special:
+                ids, spelt = self.unframed(texts[i], ids, before if part.first else [], closing if part.last else [])
+                notices += [Notice("special_tokens", part.place, spelt)] if spelt else []
+            new = [opening, ids] if part.first and before else [ids]
+            if part.last:
+                new.append(closing)
             arrays += new
             size += sum(map(len, new))
-            if last:
+            if part.last:
                 ends.append(size)
-        ids = np.concatenate(arrays or [opening[:0]], dtype=token_type(self.tokenizer.vocab_size), casting="unsafe")
-        return Encoded(ids, np.concatenate(masks) if masks else None, np.array(ends, np.int64), skipped)
+        return Encoded(self.joined(arrays), None, np.array(ends, np.int64), skipped, notices)
+
+    def holding_special(self, texts: list[np.ndarray]) -> set[int]:
+        """Which of the texts have a special token."""
+        is_special = np.zeros(self.tokenizer.vocab_size, bool)
+        is_special[list(self.tokenizer.special.values())] = True
+        places = np.flatnonzero(is_special[self.joined(texts)])
+        return set(np.searchsorted(np.cumsum([len(ids) for ids in texts]), places, side="right").tolist())
+
+    def unframed(self, text: str, ids: np.ndarray, opening: Any, closing: Any) -> tuple[np.ndarray, int]:
+        """The ids without those of the frame that the text spells out, and how many other special tokens it does."""
+        spelt = list(special_pattern(self.tokenizer).finditer(text))
+        special = [self.tokenizer.special[found[0]] for found in spelt]
+        if len(closing) and spelt and special[-1] in closing and text[spelt[-1].end() :].isspace():
+            ids = self.tokenizer.encode([text.rstrip()])[0]  # a file's last newline
+        for token in opening:
+            if special[:1] == [token] and ids[:1].tolist() == [token]:
+                ids = ids[1:]
+                del special[0]
+        for token in reversed(closing):
+            if special[-1:] == [token] and ids[-1:].tolist() == [token]:
+                ids = ids[:-1]
+                del special[-1]
+        return ids, len(special)
 
     def skip_record(self, place: str, error: BadRecord) -> str:
         if not self.skip_bad_lines:

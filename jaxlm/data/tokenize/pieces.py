@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from jaxlm.data.tokenize.spelt import SplitTokenizer
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
 PIECE = 2**17
@@ -15,7 +16,7 @@ TRIES = 6
 PLACES = tuple(map(re.compile, (r"(?<=\w)(?= \w)", r"(?<=\n)(?=\S)", r"(?<=\w)(?=[^\w\s])")))
 
 
-def safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+def safe_cut(text: str, start: int, tokenizer: Tokenizer | SplitTokenizer) -> tuple[int, int] | None:
     """The end of one piece and the start of the next, tested on the text around them."""
     for pattern in PLACES:
         for place in itertools.islice(pattern.finditer(text, start, start + PIECE - CONTEXT), TRIES):
@@ -30,7 +31,7 @@ def safe_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | N
     return None
 
 
-def pieces(chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
+def pieces(chunks: Iterable[str], tokenizer: Tokenizer | SplitTokenizer) -> Iterator[str]:
     held: list[str] = []  # text in which no safe cut was found
     text = ""
     for chunk in chunks:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.base.hub import find_file, read_json
+from jaxlm.data.tokenize.declared import optional_json, read_settings, read_template, with_declared_tokens
 
 # Looked for, in this order, when the tokenizer's own files name no end token.
 COMMON_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -26,8 +27,10 @@ class Tokenizer(Protocol):
     vocab_size: int
     eod: int
     special: dict[str, int]  # the special tokens, by their text
+    added: set[str]  # those, and the ordinary tokens that are matched whole
     fingerprint: str  # equal for tokenizers that cut text alike
     vocab_fingerprint: str  # equal for tokenizers whose ids mean the same
+    json_vocab_fingerprint: str  # the same for its tokenizer.json alone, which is what jaxlm 0.1 recorded
     frame: tuple[list[int], list[int]]  # what the tokenizer puts before and after a text, such as a start token
 
     @property
@@ -36,7 +39,7 @@ class Tokenizer(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def chat_template(self) -> str | None: ...
+    def chat_template(self, name: str = "default") -> str | None: ...
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Without the frame."""
@@ -53,17 +56,18 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
 
-    name = fingerprint = vocab_fingerprint = "bytes"
+    name = fingerprint = vocab_fingerprint = json_vocab_fingerprint = "bytes"
     vocab_size = 257
     eod = 256
     eod_text = "<|endoftext|>"
 
     def __init__(self) -> None:
         self.special = {self.eod_text: self.eod}
+        self.added = {self.eod_text}
         self.settings = dict[str, Any]()
         self.frame: tuple[list[int], list[int]] = ([], [])
 
-    def chat_template(self) -> str | None:
+    def chat_template(self, name: str = "default") -> str | None:
         return None
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -83,11 +87,28 @@ class ByteTokenizer:
         return int(np.sum(ids < 256))
 
 
-class HubTokenizer:
-    def __init__(self, name: str, eod_token: str | None) -> None:
-        import tokenizers
+def byte_definition() -> dict[str, Any]:
+    """The byte tokenizer as a byte-level BPE with no merges. That format spells each byte as a visible character."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    vocab = {chr(byte if byte in visible else 256 + hidden.index(byte)): byte for byte in range(256)}
+    level = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=False)
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "added_tokens": [dict(id=ByteTokenizer.eod, content=ByteTokenizer.eod_text, special=True, **plain)],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
 
+
+class HubTokenizer:
+    """With `json_alone`, as jaxlm 0.1 read it: without the tokens that only its other files declare."""
+
+    def __init__(self, name: str, eod_token: str | None, json_alone: bool = False) -> None:
         self.name = name
+        self.json_alone = json_alone
         file = find_file(name, "tokenizer.json")
         if file is None:
             raise DataError(
@@ -96,41 +117,51 @@ class HubTokenizer:
             )
         self.definition = read_json(file)
         self.definition.update(padding=None, truncation=None)  # a stored limit would silently cut documents
-        text = json.dumps(self.definition, ensure_ascii=False)
-        try:
-            loaded: Any = tokenizers.Tokenizer.from_str(text)
-            self.inner = loaded.compile() if hasattr(loaded, "compile") else loaded  # needed from tokenizers 1.0 on
-        except Exception as error:  # the library raises the base class
-            raise DataError(f"{file} is not a Hugging Face tokenizer: {error}") from None
-        self.vocab: dict[str, int] = self.inner.get_vocab()
+        text = self.load(file)
+        self.json_vocab_fingerprint = self.vocab_fingerprint = fingerprint_of(self.vocab)
+        added = self.definition.get("added_tokens", [])
+        declared = added if json_alone else with_declared_tokens(name, added, self.vocab, self.settings)
+        if declared != added:
+            self.definition["added_tokens"] = declared
+            text = self.load(file)
+            self.vocab_fingerprint = fingerprint_of(self.vocab)
         self.vocab_size = max(self.vocab.values()) + 1
         self.eod = self.find_eod(eod_token)
-        added = self.definition.get("added_tokens", ())
-        self.special = {token["content"]: self.vocab[token["content"]] for token in added if token["special"]}
+        self.special = {token["content"]: self.vocab[token["content"]] for token in declared if token["special"]}
+        self.added = {token["content"] for token in declared}
         self.special |= {text: i for text, i in self.vocab.items() if i == self.eod}
         self.fingerprint = hashlib.sha256(f"{self.eod} {text}".encode()).hexdigest()
-        self.vocab_fingerprint = hashlib.sha256(
-            json.dumps(sorted(self.vocab, key=self.vocab.__getitem__)).encode()
-        ).hexdigest()
         framed, bare = (list(self.inner.encode("a", add_special_tokens=add).ids) for add in (True, False))
         start = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
         self.frame = framed[:start], framed[start + len(bare) :]
 
+    def load(self, file: Path) -> str:
+        """Builds the library's tokenizer from `definition`, and returns that as JSON."""
+        text = json.dumps(self.definition, ensure_ascii=False)
+        try:
+            self.inner = compiled(text)
+        except Exception as error:  # the library raises the base class
+            raise DataError(f"{file} is not a Hugging Face tokenizer: {error}") from None
+        self.vocab: dict[str, int] = self.inner.get_vocab()
+        return text
+
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        file = find_file(self.name, "tokenizer_config.json")
-        return read_json(file) if file else {}
+        return optional_json(self.name, "tokenizer_config.json") if self.json_alone else read_settings(self.name)
 
-    def chat_template(self) -> str | None:
-        template = self.settings.get("chat_template")
-        # A file of its own comes first, as in transformers, but is not worth asking the hub for if there is another.
-        if not template or Path(self.name).expanduser().exists():
+    def chat_template(self, name: str = "default") -> str | None:
+        templates = self.settings.get("chat_template")
+        # A file of its own comes first, as in transformers. jaxlm 0.1 asked the hub for it only if there was no other.
+        if not (self.json_alone and templates) or Path(self.name).expanduser().exists():
             file = find_file(self.name, "chat_template.jinja")
+            if file and name != "default":
+                file = find_file(self.name, f"additional_chat_templates/{name}.jinja")
+                templates = None
             if file:
-                return file.read_text("utf-8")
-        if isinstance(template, list):
-            return next((each["template"] for each in template if each["name"] == "default"), None)
-        return template
+                return file.read_text("utf-8") if self.json_alone else read_template(file)
+        if isinstance(templates, list):
+            templates = {each["name"]: each["template"] for each in templates}
+        return (templates if isinstance(templates, dict) else {"default": templates}).get(name)
 
     def find_eod(self, chosen: str | None) -> int:
         for token in (chosen,) if chosen else (named_tokens(self).get("eos_token"), *COMMON_END_TOKENS):
@@ -144,11 +175,7 @@ class HubTokenizer:
         )
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encode = getattr(self.inner, "encode_batch_fast", self.inner.encode_batch)
-        encodings = encode(list(texts), add_special_tokens=False)
-        if encodings and hasattr(encodings[0], "ids_dlpack"):  # spares a Python int for each token
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return encode_with(self.inner, texts)
 
     encode_chat = encode
 
@@ -184,6 +211,30 @@ class HubTokenizer:
         return lengths
 
 
+def compiled(definition: str) -> Any:
+    import tokenizers
+
+    loaded: Any = tokenizers.Tokenizer.from_str(definition)
+    return loaded.compile() if hasattr(loaded, "compile") else loaded  # needed from tokenizers 1.0 on
+
+
+def encode_with(inner: Any, texts: Sequence[str]) -> list[np.ndarray]:
+    encode = getattr(inner, "encode_batch_fast", inner.encode_batch)
+    encodings = encode(list(texts), add_special_tokens=False)
+    if encodings and hasattr(encodings[0], "ids_dlpack"):  # spares a Python int for each token
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+    return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+
+def fingerprint_of(vocab: Mapping[str, int]) -> str:
+    return hashlib.sha256(json.dumps(sorted(vocab, key=vocab.__getitem__)).encode()).hexdigest()
+
+
+def vocab_fingerprints(tokenizer: Tokenizer) -> set[str]:
+    """Those of the stored ids that mean the same to this tokenizer."""
+    return {tokenizer.vocab_fingerprint, tokenizer.json_vocab_fingerprint}
+
+
 def named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and the like."""
     names = ((key, x.get("content") if isinstance(x, dict) else x) for key, x in tokenizer.settings.items())
@@ -191,14 +242,14 @@ def named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(name: str, eod_token: str | None, _version: tuple[Path, int] | None) -> Tokenizer:
-    return HubTokenizer(name, eod_token)
+def _load(name: str, eod_token: str | None, json_alone: bool, _version: tuple[Path, int] | None) -> Tokenizer:
+    return HubTokenizer(name, eod_token, json_alone)
 
 
-def load_tokenizer(name: str, eod_token: str | None = None) -> Tokenizer:
+def load_tokenizer(name: str, eod_token: str | None = None, json_alone: bool = False) -> Tokenizer:
     if name == "bytes":
         if eod_token:
             raise ConfigError("data.eod_token cannot be set for the byte tokenizer, whose end token is id 256.")
         return ByteTokenizer()
     file = find_file(name, "tokenizer.json")
-    return _load(name, eod_token, (file, file.stat().st_mtime_ns) if file else None)
+    return _load(name, eod_token, json_alone, (file, file.stat().st_mtime_ns) if file else None)

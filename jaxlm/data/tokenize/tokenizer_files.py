@@ -7,26 +7,10 @@ from typing import Any
 from jaxlm.base.hub import find_file, read_json
 from jaxlm.config.schema import DataConfig
 from jaxlm.data.chat.encoder import ChatEncoder
-from jaxlm.data.tokenize.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer, named_tokens
+from jaxlm.data.tokenize.tokenizer import HubTokenizer, Tokenizer, byte_definition, named_tokens
 
 TEMPLATE_FILE = "chat_template.jinja"
 KEPT_SETTINGS = ("additional_special_tokens", "padding_side", "truncation_side")
-
-
-def byte_definition() -> dict[str, Any]:
-    """The byte tokenizer as a byte-level BPE with no merges. That format spells each byte as a visible character."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    vocab = {chr(byte if byte in visible else 256 + hidden.index(byte)): byte for byte in range(256)}
-    level = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=False)
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "version": "1.0",
-        "added_tokens": [dict(id=ByteTokenizer.eod, content=ByteTokenizer.eod_text, special=True, **plain)],
-        "pre_tokenizer": level,
-        "decoder": level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
 
 
 def tokenizer_files(tokenizer: Tokenizer, template_file: str | None) -> dict[str, str]:
