@@ -87,7 +87,7 @@ class Recipe:
 
     def first_note(self, name: str, entry: Entry, row: Row | None) -> Note:
         if row is None:
-            hint = did_you_mean(name[:100], self.framework.rows)
+            hint = did_you_mean(name[:100], [each for each in self.framework.rows if "*" not in each])
             reason = f"jaxlm does not know this key of {self.framework.title}.{hint}"
             is_harmless = any(re.search(each, name) for each in (HARMLESS, self.framework.harmless) if each)
             if is_harmless:
@@ -200,7 +200,7 @@ class Recipe:
         if row.status == "unsupported":
             if name not in self and not self.is_among(value, row.allowed):
                 self.refuse(name, row.text, row.under)
-        elif row.status == "mapped" and row.kind is None:
+        elif row.status == "mapped" and (row.kind is None or (row.convert and value)):
             if isinstance(row.convert, Mapping):
                 value = self.choose(name, row.convert, row.text)
             if value is None:

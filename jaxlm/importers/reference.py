@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from jaxlm.base.errors import either
 from jaxlm.hf.families import FAMILIES
 from jaxlm.importers.frameworks import deepspeed, nemo
-from jaxlm.importers.frameworks.megatron_keys import OTHER_NAMES
+from jaxlm.importers.frameworks.megatron_keys import OTHER_NAMES, TABLE
 from jaxlm.importers.sources import FRAMEWORKS
 from jaxlm.importers.table import Row
 
@@ -18,7 +18,7 @@ What [`jaxlm import`](recipes.md) makes of each key. Dashes count as underscores
 Keys that start with `batch.` are the factors of `train.global_batch`.
 """
 # What a framework shares with one above it, and its other names for keys.
-SHARED = {"GPT-NeoX": ("DeepSpeed", deepspeed.ENGINE), "NeMo": ("Megatron", nemo.MEGATRON_TABLE)}
+SHARED = {"GPT-NeoX": ("DeepSpeed", deepspeed.ENGINE), "NeMo": ("Megatron", TABLE)}
 RENAMED: dict[str, Mapping[str, str]] = {"Megatron": OTHER_NAMES, "NeMo": nemo.NAMES}
 
 

@@ -51,6 +51,11 @@ def into(ours: str, kind: type, default: Any = None, remark: str = "") -> Row:
     return Row("mapped", ours, default, kind=kind, remark=remark)
 
 
+def switch(ours: str, value: Any = True) -> Row:
+    """If it is on, those keys get the value. If it is off, it says nothing."""
+    return Row("mapped", ours, convert={True: value}, kind=bool)
+
+
 def idle(reason: str) -> Row:
     return Row("no_effect", reason)
 

@@ -1,57 +1,49 @@
 """What GPT-NeoX and Megatron have in common."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from jaxlm.importers.recipe import Recipe
+from jaxlm.importers.table import positive
 
-GPT2 = "openai-community/gpt2"
 BERT_LOWER = "google-bert/bert-base-uncased"
-BERT_CASED = "google-bert/bert-base-cased"
 # A type of tokenizer: the usual one of that type on the hub, and its size.
 TOKENIZERS = {
-    "gpt2bpetokenizer": (GPT2, 50_257),
-    "gpt2": (GPT2, 50_257),
-    "hfgpt2tokenizer": (GPT2, 50_257),
+    **dict.fromkeys(("gpt2bpetokenizer", "gpt2", "hfgpt2tokenizer"), ("openai-community/gpt2", 50_257)),
     "bertwordpiecelowercase": (BERT_LOWER, 30_522),
-    "bertwordpiececase": (BERT_CASED, 28_996),
+    "bertwordpiececase": ("google-bert/bert-base-cased", 28_996),
 }
 
 
-def vocabulary(r: Recipe, size_key: str, path_key: str, tensor_key: str) -> None:
+def vocabulary(r: Recipe, kind: str, path_key: str, tensor_key: str) -> None:
     """Both pad it, and train the padding's rows too."""
-    kind = str(r["tokenizer_type"] or "").lower()
-    path = r[path_key]
-    name, size = TOKENIZERS.get(kind, (None, None))
-    if name and ("tokenizer_type" in r or "vocab_file" in r):
-        r.set("data.tokenizer", name, "tokenizer_type", remark="GPT-2's tokenizer is the default.")
+    name, size = TOKENIZERS.get(kind.lower(), (None, None))
+    is_named = "tokenizer_type" in r or "vocab_file" in r.notes
+    if name and is_named:
+        r.set("data.tokenizer", name, "tokenizer_type")
         r.ignore(f"{name} is taken in its place. If your files differ from that, set data.tokenizer.", "vocab_file")
-    elif path and kind in ("hftokenizer", "huggingfacetokenizer", "huggingface"):
-        r.set("data.tokenizer", path, path_key, "tokenizer_type")
+    elif r[path_key] and re.search("^hf|huggingface|fromhf|fromfile", kind.lower()):
+        r.set("data.tokenizer", r[path_key], path_key, "tokenizer_type")
     elif kind and not name:
         r.ignore("Tokenized data needs no tokenizer. For raw text, set data.tokenizer.", "tokenizer_type", path_key)
     multiple = r["make_vocab_size_divisible_by"] * max(r[tensor_key], 1)
-    if size := r[size_key] or (None if "data.tokenizer" in r.flags else size):
-        names = (size_key, "make_vocab_size_divisible_by") if size_key in r or "tokenizer_type" in r else ()
+    stated = positive(r.get("vocab_size", None))
+    r.ignore("The recipe states no size that it pads.", "make_vocab_size_divisible_by")
+    if "padded_vocab_size" in r:
+        r.set("model.vocab_size", r["padded_vocab_size"], "padded_vocab_size")
+    elif "model.vocab_size" in r.flags:
+        given = str(r.flags["model.vocab_size"])
+        if given.isdigit() and int(given) % multiple:
+            r.warn(f"{r.framework.title} would pad model.vocab_size ({given}) to a multiple of {multiple}.")
+    elif stated or (size and "data.tokenizer" not in r.flags):
+        padded = -(-(stated or size) // multiple) * multiple
         remark = f"It is {name}'s, padded to a multiple of {multiple}."
-        if not (names or "vocab_file" in r or "model.vocab_size" in r.flags):
-            r.warn(
-                "The recipe names no tokenizer, so the vocabulary is GPT-2's. For another, give "
-                "--config.model.vocab_size."
-            )
-        r.set("model.vocab_size", -(-size // multiple) * multiple, *names, remark=remark)
-    elif not {"model.vocab_size", "data.tokenizer"} & set(r.flags):
-        r.warn(
-            f"The recipe leaves the vocabulary open. Give --config.model.vocab_size, padded to a "
-            f"multiple of {multiple}."
-        )
-    if "make_vocab_size_divisible_by" in r and not any(
-        note.targets for note in r.notes["make_vocab_size_divisible_by"]
-    ):
-        r.ignore("The recipe does not state the size that it pads.", "make_vocab_size_divisible_by")
-    given = str(r.flags.get("model.vocab_size"))
-    if given.isdigit() and int(given) % multiple:
-        r.warn(f"{r.framework.title} would pad model.vocab_size ({given}) to {-(-int(given) // multiple) * multiple}.")
+        r.set("model.vocab_size", padded, "vocab_size", "make_vocab_size_divisible_by", remark=remark)
+        if not (stated or is_named):
+            r.warn("The recipe names no tokenizer, so the vocabulary is GPT-2's. Or give --config.model.vocab_size.")
+    elif "data.tokenizer" not in r.flags:
+        r.warn(f"The recipe leaves the vocabulary open. Give --config.model.vocab_size, a multiple of {multiple}.")
 
 
 def blend(r: Recipe, paths: Sequence[Any], weights: Sequence[Any] | None, *names: str, held_out: bool = False) -> None:
@@ -68,7 +60,4 @@ def blend(r: Recipe, paths: Sequence[Any], weights: Sequence[Any] | None, *names
 def starting_weights(r: Recipe, *names: str) -> None:
     """The path stays, so that a fine-tuning never starts from random weights unseen."""
     r.set("train.init_from", r[names[0]], *names)
-    r.warn(
-        f"train.init_from is {r[names[0]]}. jaxlm reads its own runs and Hugging Face folders, so convert a checkpoint "
-        f"of {r.framework.title} to one of those."
-    )
+    r.warn(f"train.init_from is {r[names[0]]}. Convert a checkpoint of {r.framework.title} to Hugging Face's format.")

@@ -9,7 +9,7 @@ from jaxlm.importers import table
 from jaxlm.importers.frameworks import deepspeed
 from jaxlm.importers.frameworks.common import blend, starting_weights, vocabulary
 from jaxlm.importers.recipe import Recipe
-from jaxlm.importers.table import Framework, idle, into, only, positive, to
+from jaxlm.importers.table import Framework, idle, into, only, positive, switch, to
 
 INITS = {name: name for name in ("normal", "scaled_normal", "single_residual_scaled_normal", "small_init", "wang_init")}
 INITS |= {name: name for name in ("xavier_uniform", "xavier_normal", "orthogonal", "scaled_orthogonal")}
@@ -84,7 +84,8 @@ TABLE = deepspeed.ENGINE | {
     "warmup_iters": into("schedule.warmup_steps", int, remark="It is Llemma's."),
     "train_iters": to("train.steps"),
     "train_epochs": to("train.epochs"),
-    "override_lr_scheduler use_checkpoint_lr_scheduler": into("resume.schedule", bool),
+    "override_lr_scheduler": switch("resume.schedule", "new"),
+    "use_checkpoint_lr_scheduler": switch("resume.schedule", "stored"),
     "precision": into("precision.compute", str),
     "model_parallel_size": into("mesh.tensor", int, 1),
     "pipe_parallel_size": to("mesh.pipeline", None, lambda size: max(size, 1)),
@@ -216,15 +217,12 @@ def schedule(r: Recipe) -> None:
     else:
         r.set("schedule.warmup_share", r["warmup"], "warmup")
     r.set("schedule.min_lr", max(r["min_lr"], r["decay_lr_to"] * r["optimizer.params.lr"]), "min_lr", "decay_lr_to")
-    for name, choice in (("override_lr_scheduler", "new"), ("use_checkpoint_lr_scheduler", "stored")):
-        if r[name]:
-            r.set("resume.schedule", choice, name)
     if "scheduler.type" in r:
         r.refuse("scheduler.type", "NeoX has a schedule of its own beside this one. Import the two apart.")
 
 
 def data_and_run(r: Recipe) -> None:
-    vocabulary(r, "padded_vocab_size", "vocab_file", "model_parallel_size")
+    vocabulary(r, r["tokenizer_type"], "vocab_file", "model_parallel_size")
     if r["train_data_paths"]:
         blend(r, r["train_data_paths"], r["train_data_weights"], "train_data_paths", "train_data_weights")
     else:
