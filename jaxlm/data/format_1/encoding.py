@@ -1,9 +1,10 @@
 """The tokens that a file gave: JSONL named as text was text, and every text got the tokenizer's frame."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import TextFile
 from jaxlm.data.formats.json_records import parse_line
 from jaxlm.data.formats.names import kind_suffix
+from jaxlm.data.formats.parquet import parquet_records
 from jaxlm.data.formats.readers import Document, Reader
 from jaxlm.data.store.indexed import token_type
 from jaxlm.data.tokenize.encoding import Encoded, Encoder, Part
@@ -34,8 +36,8 @@ class ReleasedReader(Reader):
             raise DataError(f"{self.file} {no_text(names, self.field)}.")
         return columns
 
-    def unpadded(self, row: dict[str, Any]) -> dict[str, Any]:
-        return row
+    def rows(self, raw: IO[bytes]) -> Iterator[dict[str, Any]]:
+        return parquet_records(self.file, raw, self.columns)
 
     def document(self, place: str, record: Any) -> Document:
         if isinstance(record, BadRecord):

@@ -51,8 +51,8 @@ class Reader:
             if not raw.peek(1) and self.file.suffix.lower() in ARCHIVE_SUFFIXES:
                 raise DataError(f"{self.file} is a truncated archive, with no bytes. Download or copy it again.")
             if raw.peek(4).startswith(parquet.MAGIC) or self.file.suffix.lower() == ".parquet":
-                for row, record in enumerate(parquet.parquet_records(self.file, raw, self.columns), 1):
-                    yield self.document(f"{self.file}, row {row}", self.unpadded(record))
+                for row, record in enumerate(self.rows(raw), 1):
+                    yield self.document(f"{self.file}, row {row}", record)
                 return
             if kind_suffix(self.file) in REFUSED:
                 raise DataError(f"{self.file} is {REFUSED[kind_suffix(self.file)]}.")
@@ -73,12 +73,10 @@ class Reader:
             return kind != ".md" and ((opens and closes) or sum(objects) > len(objects) / 2)
         return kind in JSON_SUFFIXES or opens or any(objects[:2])
 
-    def columns(self, names: list[str]) -> list[str]:
-        return columns_to_read(self.file, names, self.field)
-
-    def unpadded(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Parquet gives each turn, call and tool the keys of all the others."""
-        return {name: without_nulls(value) if isinstance(value, list) else value for name, value in row.items()}
+    def rows(self, raw: IO[bytes]) -> Iterator[dict[str, Any]]:
+        """Without the nulls by which Parquet gives each turn, call and tool the keys of all the others."""
+        for row in parquet.parquet_records(self.file, raw, lambda names: columns_to_read(self.file, names, self.field)):
+            yield {name: without_nulls(value) if isinstance(value, list) else value for name, value in row.items()}
 
     def document(self, place: str, record: Any) -> Document:
         try:

@@ -80,17 +80,14 @@ class RecordFile:
 
     def next_record(self, raw: IO[bytes], number: int) -> bytes:
         def take(count: int) -> bytes:
-            data = raw.read(min(count, 2**30))
-            if len(data) < count:
+            data = raw.read(min(count + 4, 2**30))
+            if len(data) < count + 4:
                 raise self.fault(number, "is cut short. Copy or write the file again.")
-            return data
-
-        def check(data: bytes) -> bytes:
-            if take(4) != checksum(data):
+            if data[count:] != checksum(data[:count]):
                 raise self.fault(number, "fails its CRC. Decompress the file if it is compressed, or copy it again.")
-            return data
+            return data[:count]
 
-        return check(take(int.from_bytes(check(take(8)), "little")))
+        return take(int.from_bytes(take(8), "little"))
 
     def __getitem__(self, number: int) -> dict[str, np.ndarray]:
         with blaming(self.file), self.file.open("rb") as raw:
