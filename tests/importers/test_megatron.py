@@ -32,7 +32,7 @@ FLAGS = {
         "optimizer.muon.factor": 0.2,
         "optimizer.muon.nesterov": True,
     },
-    "--eval-iters 0 --eval-interval 10": {"eval.every": 0},
+    "--eval-iters 0 --eval-interval 10 --exit-interval 0": {"eval.every": 0, "stop.every": None},
     "--data-path /elsewhere/web --vocab-file v.json": {"data.split": "969,30,1", "model.vocab_size": 50304},
     "--tokenizer-type GPT2BPETokenizer --pad-vocab-size-to 51200": {"model.vocab_size": 51200},
     "--position-embedding-type absolute": {"model.positions": "learned"},
@@ -111,6 +111,11 @@ def test_nemos_fine_tuning_data_stops_the_import_unless_it_is_switched_off(tmp_p
     data = "data: {%s train_ds: {file_names: [a.jsonl]}}"
     assert of_text(tmp_path, nemo(model=data % ""))[0] == 2
     assert of_text(tmp_path, nemo(model=data % "fine_tuning: false,"))[0] == 0
+
+
+def test_a_path_that_a_blend_names_twice_gets_both_weights(tmp_path):
+    config = of_text(tmp_path, SCRIPT + "--data-path 1 a/web 2 a/books 3 a/web")[2]
+    assert [(source.path, source.weight) for source in config.data.mixture] == [("a/web", 4), ("a/books", 2)]
 
 
 def test_flags_for_speed_logs_and_checkpoints_leave_the_config_as_it_is(tmp_path):

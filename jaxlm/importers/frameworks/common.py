@@ -47,13 +47,14 @@ def vocabulary(r: Recipe, kind: str, path_key: str, tensor_key: str) -> None:
 
 
 def blend(r: Recipe, paths: Sequence[Any], weights: Sequence[Any] | None, *names: str, held_out: bool = False) -> None:
-    if len(paths) == 1:
+    totals = dict.fromkeys(map(str, paths), 0.0)  # a path that comes twice gets both weights
+    for path, weight in zip(paths, weights or [1] * len(paths), strict=True):
+        totals[str(path)] += float(weight)
+    if len(totals) == 1:
         return r.set("data.eval" if held_out else "data.train", str(paths[0]), names[0])
-    stems = [str(path).rstrip("/").rpartition("/")[2] for path in paths]
-    labels = stems if len(set(stems)) == len(stems) else [f"source_{i}" for i in range(len(stems))]
-    sources = [{"name": label, "path": str(path)} for label, path in zip(labels, paths, strict=True)]
-    if weights and not held_out:
-        sources = [source | {"weight": weight} for source, weight in zip(sources, weights, strict=True)]
+    stems = {path: path.rstrip("/").rpartition("/")[2] for path in totals}
+    labels = stems if len({*stems.values()}) == len(stems) else {path: f"source_{i}" for i, path in enumerate(stems)}
+    sources = [dict(name=labels[path], path=path) | ({} if held_out else {"weight": x}) for path, x in totals.items()]
     r.set("data.eval_sets" if held_out else "data.mixture", tuple(sources), *names)
 
 

@@ -268,7 +268,7 @@ def checkpoints(r: Recipe) -> None:
         r.set("checkpoint.extra_steps", lambda c: [round(x * c.train.steps) for x in shares], "checkpoints_at_percent")
     elif "save_interval" in r or "checkpoints_at_percent" in r:
         r.set("checkpoint.keep", 1 if "save_retain_interval" in r else None, "checkpoints_at_percent")
-    afresh = r.first_given("finetune", "no_load_optim") or ("" if r["load_optim"] else "load_optim")
+    afresh = r.first_given("finetune", "no_load_optim", "reset_iteration") or ("" if r["load_optim"] else "load_optim")
     if r["use_checkpoint_args"] and not {"model.layers", "train.init_from"} & {*r.account.values, *r.flags}:
         r.refuse("use_checkpoint_args", "The model's shape is in the checkpoint. Give --config.train.init_from.")
     if name := r.first_given("pretrained_checkpoint", "ict_load", "bert_load", "download"):

@@ -66,7 +66,7 @@ MODEL = {
     "mup_base_ffn_multiple": into("model.mup.base_mlp_width", float, 4),
     "attention_dropout": to("model.attention_dropout", 0.1, positive),
     "hidden_dropout": to("model.embedding_dropout model.residual_dropout", 0.1, positive),
-    "num_experts": to("model.moe.experts", None, lambda count: count if count > 1 else None),
+    "num_experts": to("model.moe.experts", None, lambda count: None if count in (0, 1) else count),
     "moe_router_topk moe_top_k": to("model.moe.top_k"),
     "topk": only(1, reason="DeepSpeed draws the second expert at random.", under="model.moe"),
     "moe_layer_freq": only(1, reason="Megatron counts sparse layers from the first.", under="model.moe"),
@@ -218,7 +218,7 @@ RUN = {
     "save_optim_intermediate": to("checkpoint.keep_optimizer", None, lambda in_all: None if in_all else 1, OURS),
     "upload": to("checkpoint.mirror", None, lambda url: url if "://" in url else None, "It must be an fsspec URL."),
     "load download pretrained_checkpoint": into("train.init_from", str),
-    "finetune no_load_optim prevent_random_weights": into("train.init_from", bool),
+    "finetune no_load_optim reset_iteration prevent_random_weights": into("train.init_from", bool),
     "load_optim": into("train.init_from", bool, True),
     "checkpoint_iter ckpt_step": to("resume.step", None, lambda step: step if step >= 0 else None),
     "*pretrained*": only(reason="Give the weights to start from in --config.train.init_from, and waive this."),
@@ -227,8 +227,8 @@ RUN = {
     "eval_interval": into("eval.every", float, 1000),
     "eval_iters train_validation_iters": into("eval.batches", float, 100),
     "eval_tasks": to("eval.tasks"),
-    "exit_interval": to("stop.every"),
-    "exit_duration_in_mins": to("stop.minutes"),
+    "exit_interval": to("stop.every", None, positive),
+    "exit_duration_in_mins": to("stop.minutes", None, positive),
     "exit_on_metric_cond": to("stop.when", None, lambda condition: str(condition).replace("lm loss", "loss")),
     "distributed_timeout_minutes pg_timeout_minutes": to("cluster.start_timeout", None, lambda count: 60.0 * count),
     "deterministic_mode": to("compiler.deterministic"),
@@ -274,14 +274,14 @@ IDLE = {
     "*num_workers data_tmpdir *cache_path data_impl *mmap* dataloader_type *_cache_load *_dataloader *_surplus "
     "preload_training_data *_builder_threads *_msc max_padding_length *ambiguous_pad*": idle(table.LOADING),
     "*ckpt* *checkpoint* save_* load_rng load_tag cp_cmd upload_script use_tensorizer verify_integrity replication* "
-    "*persistent_* distrib_optim_* most_recent_k override_max_pos_embeddings": idle(table.SAVING),
+    "*persistent_* distrib_optim_* most_recent_k load_lr_state override_max_pos_embeddings": idle(table.SAVING),
     "log_* *_log *_log_* *_logs* *logg* *tensorboard* wandb_* *timer* *timing* *profil* *straggler* *recorder* otel_* "
     "app_tag_* codecarbon_* check_* verbose* record_* memory_snapshot_path nvtx_* moe_routing_trace_* rerun_mode "
     "dump_* *_validation* validation_set_names eval_*batch_size start_eval_at_iter barrier_with_* test_data_path "
     "clamp_seq_len METRICS": idle(table.LOGS),
     "distributed_* local_rank node_rank master_* rdzv_* pg_init_parallel adlr_* inprocess_* *ft_package *ft_timeouts "
     "ft_num_* kill_switch_* exit_signal* gpu_sniff_* job_name use_mpi hydra.* env.* ENV_VARS.* TEST_TYPE LAUNCHER "
-    "MODE BEFORE_SCRIPT": idle(table.LAUNCH),
+    "MODE *_SCRIPT test_mode": idle(table.LAUNCH),
     "inference_* max_tokens_to_oom flash_decode *_prefill": idle(table.INFERENCE),
 }
 TABLE = MODEL | ENCODERS | OPTIMIZER | RUN | IDLE

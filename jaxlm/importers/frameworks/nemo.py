@@ -1,6 +1,5 @@
 """NeMo's YAML for Megatron models. Most of its keys are Megatron's, under other names."""
 
-import fnmatch
 import re
 
 from jaxlm.config.schema import Config
@@ -137,7 +136,7 @@ def derive(r: Recipe) -> None:
     if r["tokenizer.library"] == "huggingface" and r["tokenizer_type"] not in (None, "gpt2"):
         r.set("data.tokenizer", r["tokenizer_type"], "tokenizer_type", "tokenizer.library")
     if "fine_tuning" in r:
-        r.ignore("It matters only with fine_tuning.", *fnmatch.filter(r.notes, "*_ds.*"))
+        r.ignore("It matters only with fine_tuning.", *(name for name in r.notes if "_ds." in name))
     optimizer(r)
     megatron.derive(r)
     schedule(r)
