@@ -43,4 +43,4 @@ def test_the_step_and_the_optimizers_never_tell_a_parameters_kind_by_its_name():
 
 
 def test_the_product_has_no_mocks():
-    assert not files_with(r"unittest|\bmock\b")
+    assert not files_with(r'unittest|\bmock\b(?!":)')  # but for the value of NeMo's data_impl

@@ -36,8 +36,8 @@ def vocabulary(r: Recipe, kind: str, path_key: str, tensor_key: str) -> None:
         given = str(r.flags["model.vocab_size"])
         if given.isdigit() and int(given) % multiple:
             r.warn(f"{r.framework.title} would pad model.vocab_size ({given}) to a multiple of {multiple}.")
-    elif stated or (size and "data.tokenizer" not in r.flags):
-        padded = -(-(stated or size) // multiple) * multiple
+    elif tokens := stated or (None if "data.tokenizer" in r.flags else size):
+        padded = -(-tokens // multiple) * multiple
         remark = f"It is {name}'s, padded to a multiple of {multiple}."
         r.set("model.vocab_size", padded, "vocab_size", "make_vocab_size_divisible_by", remark=remark)
         if not (stated or is_named):

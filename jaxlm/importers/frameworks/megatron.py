@@ -293,9 +293,9 @@ def monitoring(r: Recipe) -> None:
     if r["profile"]:
         r.set("trace.start", max(r["profile_step_start"], 1), "profile", "profile_step_start")
         r.set("trace.steps", max(r["profile_step_end"] - r["profile_step_start"], 1), "profile_step_end")
-    elif name := r.first_given("nsys_profile_steps", "torch_profile_steps", "mem_profile_steps"):
+    elif profiler := r.first_given("nsys_profile_steps", "torch_profile_steps", "mem_profile_steps"):
         r.set("trace.start", 10)
-        r.set("trace.steps", r[name], name)
+        r.set("trace.steps", r[profiler], profiler)
 
 
 def derive(r: Recipe) -> None:
