@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.data.update(seq_len=2048, split="969,30,1")
     config.optimizer.update(lr=4e-4, beta1=0.9, beta2=0.95, weight_decay=0.1, clip_norm=1.0)
     config.schedule.update(kind="cosine", warmup_steps=2400, min_lr=4e-5)
-    config.train.update(steps=48_000, global_batch=1024, micro_batch=16, seed=1234)
+    config.train.update(steps=48_000, global_batch=1024, micro_batch=16)
     config.precision.reduce = "float32"
     config.mesh.zero = 1
     config.checkpoint.update(every=1000, keep=None, extra_steps=(0, 1, 4, 16, 64, 256, 512))

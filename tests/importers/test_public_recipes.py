@@ -20,7 +20,7 @@ from tests.importers.test_import import damaged
 
 # Each recipe: its shipped config, and the flags that say what it leaves open.
 RECIPES = {
-    "hubble_1b.yml": ("hubble_1b", []),
+    "hubble_1b.yml": ("hubble_1b", ["--config.train.seed=0"]),  # runs of the shipped config have that seed
     "staged_adamw.txt": ("staged_adamw", ["--config=d1536_L16"]),
     "bert_large_phase2.json": ("bert_large_phase2:published", ["--config.train.init_from=runs/bert_large_phase1"]),
     "megatron_options.txt": ("megatron_defaults", ["--config.optimizer.lr=1e-3", "--config.train.global_batch=8"]),
