@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import difflib
 import math
 import numbers
 import operator
@@ -52,6 +53,7 @@ def unknown_key(key: str) -> ConfigError:
     # A right name in the wrong section is likelier than a misspelling, unless a near name is in this very section.
     nearby = did_you_mean(pattern, keys)
     elsewhere = [name for name in keys if name.rpartition(".")[2] == leaf and ".N." not in name]
+    elsewhere.sort(key=lambda name: difflib.SequenceMatcher(None, key, name).ratio(), reverse=True)
     if elsewhere and f" {section}.{leaf}" not in nearby:
         nearby = f" Did you mean {either(elsewhere)}?"
     return ConfigError(f"{key} is not a config key.{nearby or ' docs/config.md lists the keys.'}")
