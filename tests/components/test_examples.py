@@ -91,7 +91,7 @@ def test_the_hook_sees_the_same_run_on_eight_devices_as_on_one(mesh, tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", long_but_for(NAMES, NAMES.index("adafactor"), NAMES.index("preference_pairs")))
+@pytest.mark.parametrize("name", long_but_for(NAMES, NAMES.index("adafactor")))
 def test_an_example_runs_as_a_config_and_resumes_bit_for_bit(name, tmp_path, two_devices):
     def train(folder, *more):
         flags = ["--config.train.steps=4", "--config.train.log_every=1", "--config.eval.batches=1", *more]

@@ -83,7 +83,7 @@ def test_a_signal_leaves_the_tasks_to_the_resume(train, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        pytest.param(dict(tasks="hellaswog"), r"no task hellaswog, .*Did you mean hellaswag", marks=pytest.mark.slow),
+        pytest.param(dict(tasks="hellaswog"), r"no task hellaswog, .*Did you mean hellaswag", marks=pytest.mark.long),
         (dict(tasks="write"), "generates up to 9 tokens, and the model's context is 8"),
         (dict(tasks="choose", fewshot=99), "lm-eval cannot run choose"),
     ],

@@ -46,7 +46,6 @@ def uneven_batches(config):
             ("image_classification", SPLIT),
         ],
         0,
-        1,
     ),
 )
 def test_eight_devices_match_one_with_lamb_and_dropout(objective, mesh):

@@ -85,7 +85,6 @@ def assert_matches_one_device(model, mesh, **train):
             ("dropless", dict(expert=4)),
             ("capacity", dict(expert=2)),
         ],
-        2,
         5,
     ),
 )
@@ -100,9 +99,7 @@ def mesh_of(axes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "axes", [*COMBINATIONS, *(pytest.param(pair, marks=pytest.mark.long) for pair in PAIRS)], ids="-".join
-)
+@pytest.mark.parametrize("axes", long_but_for([(axes,) for axes in (*COMBINATIONS, *PAIRS)], 0, 1, 3), ids="-".join)
 def test_axes_together_match_one_device(axes):
     model = "dense" if "expert" not in axes else "capacity" if "sequence" in axes else "dropless"
     assert_matches_one_device(model, mesh_of(axes))
