@@ -13,21 +13,19 @@ SCRIPTS = {
     "adjacent": 'A=1; B=2; C=3\nD=$A$B/x-$C.$A\nL $D $A$B-$C "$A"\'x\'$B/$C "$ 1" ${A}_x$',
     "defaults": 'E=; S=1; : "${N:=4}"; L ${U:-a b} "${U:-a b}" ${E:-e} ${E-f} '
     '${S:+--s $S} ${E:+no} $N ${U:-${V:-"p q"}}',
-    "edits": "P=/a/b.c.d; N=1_0_0; L ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${N//_} ${N/_/-} ${P//\\//:} ${P^^} ${#P}",
-    "slices": "S=abcdef; A=(a b c d); K=S; L ${S:1:2} ${S: -2} ${S:2:-1} ${A[@]:1:2} ${!K} ${!A[@]}",
+    "edits": "P=/a/b.c.d; N=1_0_0; L ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${N//_} ${N/_/-} ${P//\\//:} ${#P}",
     "arrays": 'A=(a "b c" # d\n e); A+=(f); A[1]=x; E=(); i=1; L "${A[@]}" "${E[@]}" "${A[*]}" '
-    "${#A[@]} ${A[i+1]} ${A[-1]} $A",
+    "${#A[@]} ${A[i+1]} ${A[-1]} $A ${!A[@]}",
     "array as text": 'A=(a b); A="${A[@]} c"; L $A "$(IFS=,; echo "${A[*]}")"',
     "associative": 'declare -A W=([1b]=2 ["7b"]=4); W[x]=5; S=7b; L ${W[$S]} ${W[x]} "${W[y]}"',
-    "arithmetic": "a=7; b=a; let c=a*2 'd = 3'; ((a++)); ((a += 2)); declare -i e=2*3\n"
+    "arithmetic": "a=7; b=a; let c=a*2 'd = 3'; ((a++)); ((a += 2)); e=$((++a))\n"
     "L $((-a/4)) $((-a%4)) $((2**3**2)) $((a>b?c:d)) $[a<<2] $((010+0x10+10#08)) $e $(expr $a \\* 2 + 1)",
     "calculators": """L $(echo "scale=3; 2/3*1.5" | bc) $(bc <<< "7/2+2^3") $(echo 1/8 | bc -l) """
-    """$(awk "BEGIN {print 3e-4/7}") $(awk 'BEGIN{printf "%d", 1e9/3}') $(python3 -c "print(int(3e9//7))") """
-    """$(python3 -c "print(6e-4*0.1)")""",
+    """$(echo "1.5^2 * 10^9" | bc) $(printf "%d-%s " 010 a 2 b) $(echo -e 'a\\tb')""",
     "branches": "N=2; E=\nif [ $N -gt 2 ]; then R=a; elif [[ $N == [12] && ! -n $E ]]; then R=b; else R=c; fi\n"
     '[ $E = 1 ] || S=gap; test "$N" != 2 -o -z "$E" && T=or; (( N > 1 )) && U=more; ON=true; if $ON; then V=on; fi\n'
     '[[ a* == "a*" && ab != "a*" ]] && W=quoted; [ ! \\( $N = 3 \\) ] && X=not; L $R $S $T $U $V $W $X',
-    "case": "for S in 1.3B 7b x; do case $S in 1.3B|2B) R+=a;; [0-9]b) R+=b;& y) R+=c;; *) R+=d;; esac; done; L $R",
+    "case": "for S in 1.3B 7b x; do case $S in 1.3B|2B) R+=a;; [0-9]b) R+=b;; y) R+=c;; *) R+=d;; esac; done; L $R",
     "loops": 'D=; for i in {08..11} x{a,b} $(seq -w 9 10) $(seq 1 2 5); do [ $i = 09 ] && continue; D+=" $i"; done\n'
     'for ((i=0; i<9; i+=2)); do ((i > 5)) && break; D="$D $(printf "%03d" $i)"; done\n'
     "n=0; while [ $n -lt 3 ]; do n=$((n+1)); done; until ((n == 0)); do D+=$n; let n--; done; L $D",
@@ -47,9 +45,11 @@ SCRIPTS = {
     "piped job": "N=2\ncat <<EOF | sbatch\n#!/bin/bash\nM=$N\nL \\$M $N\nEOF",
     "written job": "cat > job.sh <<'EOF'\nL $1\nEOF\nbash job.sh a",
     "comments": "L a \\\n  `# why` \\\n  b#c 2>/dev/null d # e",
-    "read": 'IFS=, read -r A B <<< "1,2,3"; IFS=: read -ra C <<< "x:y"; printf -v D "%02d" 3; L $A $B ${C[1]} $D',
-    "read lines": 'D=; while read -r W P; do D+=" $P=$W"; done <<EOF\n1 a\n2 b\nEOF\n'
-    'mapfile -t M < template.json\nL $D "${M[@]}"',
+    "printf -v": 'printf -v D "%02d" 3; L $D',
+    "declared in a sourced file": "A=old; echo 'declare -a A=(new b)' > made.sh; source made.sh; L ${A[@]}",
+    "declared in a child": "A=1; echo 'declare A=2' > made.sh; f() { bash made.sh; }; f; L $A",
+    "set": "set a b; set -e; L $1 $2",
+    "tee": "echo a > made.txt; A=$(echo b | tee -a made.txt); L $A $(cat made.txt)",
 }
 
 
@@ -64,13 +64,15 @@ def generated(seed):
             return pick("m", "$n", "${m}", "${#a[@]}", str(rng.randrange(20)))
         one = number(depth + 1)
         other = number(depth + 1)
-        symbol = pick("+", "-", "*", "<", ">=", "==", "&&", "||", "&", "|")
-        return pick(f"{one} {symbol} {other}", f"({one} {symbol} {other})", f"{one} / 3", f"({one} ? {other} : 2) % 7")
+        symbol = pick("+", "-", "*", "&&", "||")
+        compared = f"({one} {pick('<', '>=', '==', '!=')} {other})"
+        chosen = f"({one} ? {other} : 2) % 7"
+        return pick(f"{one} {symbol} {other}", f"({one} {symbol} {other})", compared, f"{one} / 3", f"!{one}", chosen)
 
     def word():
         def piece():
             name = pick("x", "y")
-            edit = pick("", "", ":-d e", ":+p", "%.*", "##*/", "//a/b", ":1:3")
+            edit = pick("", "", ":-d e", ":+p", "%.*", "##*/", "//a/b")
             form = pick(f"${{{name}{edit}}}", f"${name}/", "$n-", "${a[@]}", "${a[1]}", f"$(({number()}))", "$(f $x)")
             return pick(form, form, f'"{form}"', f'"a {form}"', "'s $x'", "a.b", "--k=", "/")
 

@@ -47,6 +47,41 @@ def test_an_unknown_is_named_with_its_line_and_the_flag_that_supplies_it(start, 
     assert of_text(tmp_path, script, "--env", flag)[2].optimizer.lr == 0.5
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "N=$(awk 'BEGIN {print 2}')",
+        "N=$(python -c 'print(2)')",
+        "N=$(expr 1+1)",
+        "N=$((6 & 3))",
+        "N=$((-2 ** 2))",
+        "N=$((3 > 2 > 1))",
+        "S=123; N=${S:1:1}",
+        "S=2; N=${S,,}",
+        "S=2; K=S; N=${!K}",
+        "N=1; read N <<< 2",
+        "A=(1 1); mapfile -t A < list; N=${A[1]}",
+        "N=0; while read LINE; do let N++; done <<< a",
+        "A[1]=1; A+=(2); N=${A[1]}",
+        "A=(1 1); A[$1]=2; N=${A[0]}",
+        "A=(1 1); unset 'A[1]'; N=${#A[@]}",
+        "A=(shards/*.bin); N=${#A[@]}",
+        "f() { grep -q a b; return $?; }; if f; then N=1; else N=2; fi",
+        "set -- 1 2; shift $(wc -l < list); N=$1",
+        "declare -i N=1+1",
+        "N=1; declare -n K=N; K=2",
+        "N=1; M=$((N++ + 1))",
+        "A=(1); ((A[0]++)); N=${A[0]}",
+        "N=1; for ((i = 0, N = 2; i < 1; i++)); do :; done",
+        "case a in a) N=1;& b) N=2;; esac",
+        "if [ -d a ]; then f() { N=1; }; else f() { N=2; }; fi; f",
+    ],
+)
+def test_what_is_not_followed_is_named_with_its_line(start, tmp_path):
+    with pytest.raises((ConfigError, DataError), match=r"train.sh, line 2 (has|is known only)"):
+        arguments(tmp_path, f"\n{start}\n{LAUNCH} --seed $N")
+
+
 def test_a_config_flag_takes_the_place_of_an_unknown_and_the_environment_does_not(tmp_path, monkeypatch):
     monkeypatch.setenv("LR", "0.1")
     assert of_text(tmp_path, f"{LAUNCH} --lr $LR")[0] == 2

@@ -9,10 +9,7 @@ from jaxlm.importers.shell.marks import UNKNOWN, Truth, first_unknown, plain
 from jaxlm.importers.shell.words import Words
 
 COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-
-
-def is_nonzero(number: str) -> Truth:
-    return first_unknown(number) or number != "0"
+SYMBOLS = (*COMPARISONS, "=", "==", "!=")
 
 
 def compare(left: str, symbol: str, right: str, is_double: bool) -> bool:
@@ -31,29 +28,38 @@ def test(shell: Words, words: Sequence[str], is_double: bool) -> Truth:
             depth += (word == "(") - (word == ")")
             if word in symbols and not depth and 0 < i < len(words) - 1:
                 sides = [test(shell, side, is_double) for side in (words[:i], words[i + 1 :])]
+                if decisive in sides:
+                    return decisive
                 mark = first_unknown(*map(str, sides))
-                return decisive if decisive in sides else shell.marks.changed(mark, if_unset=None) if mark else sides[0]
-    if words[1:] and words[0] == "!":
-        return shell.marks.negated(test(shell, words[1:], is_double))
-    if words[2:] and (words[0], words[-1]) == ("(", ")"):
-        return test(shell, words[1:-1], is_double)
-    if len(words) == 1 or (len(words) == 2 and words[0] in ("-n", "-z")):
-        words = [words[-1], "=" if words[:-1] == ["-z"] else "!=", ""]
-    if len(words) < 2 or (len(words) == 2 and words[0] in (*COMPARISONS, "=", "==", "!=")):
+                return shell.marks.changed(mark, if_unset=None) if mark else not decisive
+    match words:
+        case ["!", _, *_]:
+            return shell.marks.negated(test(shell, words[1:], is_double))
+        case ["(", _, *_, ")"]:
+            return test(shell, words[1:-1], is_double)
+        case [word] | ["-n", word]:
+            return comparison(shell, word, "!=", "", is_double)
+        case ["-z", word]:
+            return comparison(shell, word, "=", "", is_double)
+        case [left, symbol, right] if symbol in SYMBOLS:
+            return comparison(shell, left, symbol, right, is_double)
+    if not words or (len(words) == 2 and words[0] in SYMBOLS):
         return False  # an empty variable has left a gap, which is an error
-    if len(words) != 3 or words[1] not in (*COMPARISONS, "=", "==", "!="):
-        return shell.unknown(f"[ {' '.join(words)} ]")
-    left, symbol, right = words
-    if is_double and symbol in COMPARISONS:
-        left, right = (shell.arithmetic(shell.text(each)) for each in (left, right))
-    elif is_double:
-        left, right = shell.text(left), shell.pattern(right)
-    left, right = plain(left), plain(right)
+    return shell.unknown(f"[ {' '.join(words)} ]")
+
+
+def comparison(shell: Words, left: str, symbol: str, right: str, is_double: bool) -> Truth:
+    is_numeric = symbol in COMPARISONS
+    if is_double:
+        left = shell.arithmetic(shell.text(left)) if is_numeric else shell.text(left)
+        right = shell.arithmetic(shell.text(right)) if is_numeric else shell.pattern(right)
+    left = plain(left)
+    right = plain(right)
     shell.spend(len(left) * len(right) / 100_000)
     mark = first_unknown(left, right)
     is_surely_filled = not right and UNKNOWN.sub("", left) and "--" not in left
-    if not mark or (is_surely_filled and symbol not in COMPARISONS):
+    if not mark or (is_surely_filled and not is_numeric):
         return compare(left, symbol, right, is_double)
-    blank = "0" if symbol in COMPARISONS else ""
+    blank = "0" if is_numeric else ""
     if_unset = compare(left.replace(mark, blank), symbol, right.replace(mark, blank), is_double)
     return shell.marks.changed(mark, if_unset=if_unset if shell.marks.is_unset(mark) else None)

@@ -1,7 +1,7 @@
 """Follows a script's statements."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from jaxlm.importers.shell import commands, conditions
 from jaxlm.importers.shell.marks import FLAG, RESERVED, Limit, Truth, Unknown, first_unknown, plain
 from jaxlm.importers.shell.state import Action, State
 from jaxlm.importers.shell.syntax import first_error, operands, parse, spans
+from jaxlm.importers.shell.words import MOST_CHARACTERS, Array
 
 MOST_DEPTH = 20
 ASSIGNMENT = re.compile(r"(?s)(\w+)(?:\[(.*?)\])?(\+?)=(.*)")
@@ -134,9 +135,8 @@ class Shell(State):
             return self.with_input(self.read(name) or self.unknown(self.raw(node)), rest)
         if not symbol.startswith(">"):
             return rest()
-        before = self.variables.get(self.written(name), {}).get("0", "") if ">>" in symbol else ""
         text, status = self.printed(rest)
-        self.assign(self.written(name), {"0": before + text})
+        self.write(name, text, appends=">>" in symbol)
         return status
 
     def here_document(self, node: Node, action: Action) -> Truth:
@@ -144,8 +144,10 @@ class Shell(State):
         parts = {child.type: child for child in node.children}
         body = parts["heredoc_body"]
         self.line = self.source.first_line + body.start_point.row
-        text = self.placed(re.sub(r"(?m)^\t+", "", self.raw(body)) if "<<-" in parts else self.raw(body), self.place)
-        if not re.search(r"""['"\\]""", self.raw(parts["heredoc_start"])):
+        text = re.sub(r"(?m)^\t+", "", self.raw(body)) if "<<-" in parts else self.raw(body)
+        text = self.placed(text, self.place)
+        is_literal = re.search(r"""['"\\]""", self.raw(parts["heredoc_start"]))
+        if not is_literal:
             text = self.text(text, "document")
         if "pipeline" in parts:
             action = partial(self.pipe, [action, partial(self.execute, parts["pipeline"])])
@@ -154,70 +156,90 @@ class Shell(State):
         return self.follow(status, "&&" in parts, partial(self.execute, right)) if right else status
 
     def statement(self, node: Node, parts: list[Node]) -> Truth:
-        kind = node.type
-        loops = dict(
-            for_statement=self.for_loop, c_style_for_statement=self.counting_loop, while_statement=self.while_loop
-        )
-        if kind == "variable_assignment":
-            self.assignment(node)
-        elif kind == "declaration_command":
-            self.declaration(node)
-        elif kind == "unset_command":
-            self.variables |= {name: {} for name in self.words(self.each_word(parts))}
-        elif kind == "function_definition":
-            self.functions[self.raw(parts[0])] = (self.source, parts[1])
-        elif self.source.text.startswith("((", node.start_byte) and kind != "program":
-            return conditions.is_nonzero(self.arithmetic(self.text(self.raw(node)[2:-2])))
-        elif kind == "test_command":
-            return conditions.test(self, list(self.each_word(list(operands(node))[1:-1])), True)
-        elif kind == "negated_command":
-            return self.marks.negated(self.execute(parts[0]))
-        elif kind == "subshell":
-            return self.subshell(partial(self.block, parts))
-        elif kind == "if_statement":
-            return self.clause([node, *(part for part in parts if part.type.endswith("_clause"))])
-        elif kind == "case_statement":
-            items = [part for part in parts if part.type == "case_item"]
-            subject = spans(self.source.text, [part for part in parts if part.type != "case_item"])[0][0]
-            return self.case(plain(self.text(subject)), items)
-        elif kind in loops:
-            body = partial(self.until, "continue", partial(self.execute, parts[-1]))
-            return self.until("break", partial(loops[kind], node, parts, body))
-        else:
-            return self.block(parts)
+        match node.type:
+            case "variable_assignment":
+                self.assignment(node)
+            case "declaration_command":
+                self.declaration(node)
+            case "unset_command":
+                for word in self.words(self.each_word(parts)):
+                    name, _, index = word.partition("[")
+                    self.variables[name] = {"0": self.unknown(f"unset {word}")} if index else {}
+            case "function_definition":
+                name = self.raw(parts[0])
+                if self.cause and self.functions.get(name, (self.source, parts[1])) != (self.source, parts[1]):
+                    raise self.refusal(f"a second {name}() in a branch", "Put the branch inside the function")
+                self.functions[name] = (self.source, parts[1])
+            case kind if kind != "program" and self.source.text.startswith("((", node.start_byte):
+                return self.is_nonzero(self.text(self.raw(node)[2:-2]))
+            case "test_command":
+                return conditions.test(self, list(self.each_word(list(operands(node))[1:-1])), is_double=True)
+            case "negated_command":
+                return self.marks.negated(self.execute(parts[0]))
+            case "subshell":
+                return self.subshell(partial(self.block, parts))
+            case "if_statement":
+                return self.clause([node, *(part for part in parts if part.type.endswith("_clause"))])
+            case "case_statement":
+                subject, _ = spans(self.source.text, [part for part in parts if part.type != "case_item"])[0]
+                return self.case(plain(self.text(subject)), [part for part in parts if part.type == "case_item"])
+            case kind if kind in LOOPS:
+                body = partial(self.until, "continue", partial(self.execute, parts[-1]))
+                return self.until("break", partial(LOOPS[kind], self, node, parts, body))
+            case _:
+                return self.block(parts)
         return True
+
+    def is_nonzero(self, expression: str) -> Truth:
+        number = self.arithmetic(expression)
+        return first_unknown(number) or number != "0"
 
     def assignment(self, node: Node) -> None:
         match = ASSIGNMENT.fullmatch(self.raw(node))
         if not match:
             return
         name, index, adds, value = match.groups()
-        items = dict(self.variables.get(name, {}))
-        self.spend(len(items) / 1000)
+        items = self.variables.get(name, {})
         if node.children[-1].type == "array":
-            items = items if adds else {}
-            size = 0
-            for word in self.each_word(node.children[-1].named_children):
-                if keyed := re.fullmatch(r"(?s)\[(.*?)\]=(.*)", word):
-                    items[self.index(name, keyed[1])] = self.text(keyed[2])
-                else:
-                    words = self.words([word])
-                    items |= {str(i): each for i, each in enumerate(words, len(items))}
-                    size += sum(map(len, words))
-                    self.spend(len(words) / 20, size)
             self.arrays.add(name)
-            self.assign(name, items)
+            self.assign_items(name, items if adds else {}, self.elements(name, node.children[-1].named_children))
         elif index:
             key = self.index(name, index)
-            self.assign(name, items | {key: (items.get(key, "") if adds else "") + self.text(value)})
+            self.assign_items(name, items, [(key, (items.get(key, "") if adds else "") + self.text(value))])
         else:
             if name not in self.variables and re.search(rf"\$\{{?{name}\}}?\"?\s|\s\$\{{?{name}\}}?\"", value):
                 self.assign(name, "")  # a list of words may start by adding to itself
             self.assign(name, (items.get("0", "") if adds else "") + self.text(value))
 
+    def elements(self, name: str, nodes: Sequence[Node]) -> Iterator[tuple[str, str]]:
+        """Each with its key, or with none to go at the end."""
+        for element in self.each_word(nodes):
+            if keyed := re.fullmatch(r"(?s)\[(.*?)\]=(.*)", element):
+                yield self.index(name, keyed[1]), self.text(keyed[2])
+            else:
+                yield from (("", word) for word in self.words([element]))
+
+    def assign_items(self, name: str, old: Array, new: Iterable[tuple[str, str]]) -> None:
+        """An index that is unknown, or leaves a gap, makes the whole array unknown."""
+        items = dict(old)
+        size = 0
+        self.spend(len(items) / 1000)
+        for key, value in new:
+            end = str(len(items))
+            has_place = name in self.associative or key in items or key == end
+            if key and (first_unknown(key) or not has_place or self.is_any_length(items)):
+                items = {"0": self.unknown(f"{name}[{key}]")}
+                break
+            items[key or end] = value
+            size += len(value)
+            self.spend(0.05, len(value) if size <= MOST_CHARACTERS else size)
+        self.assign(name, items)
+
     def declaration(self, node: Node) -> None:
         command = node.children[0].type
         options = "".join(self.raw(part) for part in node.named_children if self.raw(part).startswith("-"))
+        if command != "export" and re.search("[ilnu]", options):
+            raise self.refusal(f"{command} {options}", "Use a plain assignment")
         for part in node.named_children:
             is_assignment = part.type == "variable_assignment"
             name, equals, value = (self.raw(part) if is_assignment else self.text(self.raw(part))).partition("=")
@@ -228,12 +250,11 @@ class Shell(State):
                 self.exported.add(name)
             if "A" in options:
                 self.associative.add(name)
+            is_new_array = "a" in options.lower() and name not in self.variables
             if is_assignment:
                 self.assignment(part)
-            elif name.isidentifier() and (equals or command == "local" or "a" in options.lower()):
+            elif name.isidentifier() and (equals or command == "local" or is_new_array):
                 self.assign(name, value if equals else {})
-            if "i" in options and equals:
-                self.assign(name, self.arithmetic(self.get(name)))
 
     def clause(self, clauses: Sequence[Node]) -> Truth:
         """The first of an if, its elifs and its else."""
@@ -249,17 +270,14 @@ class Shell(State):
             self.spend(0.2, len(subject))
             patterns = [self.pattern(word) for word in self.each_word(item.children_by_field_name("value"))]
             matches = any(fnmatchcase(subject, pattern) for pattern in patterns)
-            if truth := "*" in patterns or first_unknown(subject, *patterns) or matches:
-                otherwise = partial(self.case, subject, items[i + 1 :])
-                return self.branch(truth, partial(self.item, subject, items[i:]), otherwise)
+            truth = "*" in patterns or first_unknown(subject, *patterns) or matches
+            if truth:
+                kinds = [child.type for child in item.children]
+                if kinds[-1] in (";&", ";;&"):
+                    raise self.refusal("a case that falls through", "End it with ;;")
+                body = partial(self.block, item.children[kinds.index(")") :])
+                return self.branch(truth, body, partial(self.case, subject, items[i + 1 :]))
         return True
-
-    def item(self, subject: str, items: Sequence[Node]) -> Truth:
-        kinds = [child.type for child in items[0].children]
-        status = self.block(items[0].children[kinds.index(")") :])
-        if items[1:] and kinds[-1] in (";&", ";;&"):
-            return (self.item if kinds[-1] == ";&" else self.case)(subject, items[1:])
-        return status
 
     def for_loop(self, node: Node, parts: list[Node], body: Action) -> Truth:
         values = node.children_by_field_name("value")
@@ -272,20 +290,21 @@ class Shell(State):
 
     def counting_loop(self, node: Node, parts: list[Node], body: Action) -> Truth:
         head = self.source.text[node.start_byte : parts[-1].start_byte]
-        start, condition, update, *_ = [*head[head.index("((") + 2 : head.rindex("))")].split(";"), "", ""]
+        start, _, rest = head[head.index("((") + 2 : head.rindex("))")].partition(";")
+        condition, _, update = rest.partition(";")
         self.arithmetic(self.text(start))
-        while (truth := conditions.is_nonzero(self.arithmetic(self.text(condition.strip() or "1")))) is True:
+        while (truth := self.is_nonzero(self.text(condition.strip() or "1"))) is True:
             body()
             self.arithmetic(self.text(update))
         return self.branch(truth, body)
 
     def while_loop(self, node: Node, parts: list[Node], body: Action) -> Truth:
-        events = len(self.jumps) + len(self.launches)
+        events = len(self.departures) + len(self.launches)
         while True:
             truth = self.block(parts[:-1])
             if node.children[0].type == "until":
                 truth = self.marks.negated(truth)
-            if self.raw(parts[0]) in ("true", ":") and len(self.jumps) + len(self.launches) > events:
+            if self.raw(parts[0]) in ("true", ":") and len(self.departures) + len(self.launches) > events:
                 truth = self.unknown("while true")  # it tries again after a failure
             if truth is not True:
                 break
@@ -310,3 +329,6 @@ class Shell(State):
         if words and before:
             self.restore(before)
         return status
+
+
+LOOPS = dict(for_statement=Shell.for_loop, c_style_for_statement=Shell.counting_loop, while_statement=Shell.while_loop)

@@ -3,7 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-FIRST_MARKS = {"place": 0xF0000, "unknown": 0x100000}
 PLACE = re.compile("[\U000f0000-\U000fffff]")
 UNKNOWN = re.compile("[\U00100000-\U0010ffff]")
 BREAK = "\0"  # between words
@@ -50,7 +49,8 @@ class Marks:
             table: dict[str, Any] = self.places if isinstance(meaning, str) else self.unknowns
             if len(table) == 60_000:
                 raise Limit("60,000 lines with flags, or unknown values")
-            self.by_meaning[meaning] = chr(FIRST_MARKS["place" if table is self.places else "unknown"] + len(table))
+            first = 0xF0000 if table is self.places else 0x100000
+            self.by_meaning[meaning] = chr(first + len(table))
             table[self.by_meaning[meaning]] = meaning
         return self.by_meaning[meaning]
 
@@ -70,17 +70,23 @@ class Marks:
         return UNKNOWN.sub(lambda match: self.unknowns[match[0]].shown, plain(text))
 
 
+def split_flags(text: str) -> tuple[str, dict[str, str]]:
+    """What stands before the first flag, and each flag with its values, by their plain text."""
+    head, *flags = (part.strip(" \t\n\0") for part in BEFORE_FLAG.split(text))
+    return head, {" ".join(plain(flag).split()): flag for flag in flags}
+
+
 def either(one: str, other: str, mark: str, gap: str = " ") -> str:
     """What is sure of text that is one or the other. A flag that only one has gets the mark after its name."""
     if plain(one) == plain(other):
         return one
-    ours, theirs = ([part.strip(" \t\n\0") for part in BEFORE_FLAG.split(text)] for text in (one, other))
-    if len(ours) == len(theirs) == 1:
+    our_head, our_flags = split_flags(one)
+    their_head, their_flags = split_flags(other)
+    if not our_flags and not their_flags:
         return mark
-    head = ours[0] or theirs[0] if ours[0] == theirs[0] or not (one and other) else mark
-    our_flags, their_flags = ({" ".join(plain(part).split()): part for part in each[1:]} for each in (ours, theirs))
-    flags = [
-        part if text in our_flags and text in their_flags else re.sub(r"^[^\s\0=]+", rf"\g<0>{mark}", part)
-        for text, part in (our_flags | their_flags).items()
-    ]
-    return gap.join([head, *flags, ""])
+    heads_agree = our_head == their_head or not one or not other
+    parts = [(our_head or their_head) if heads_agree else mark]
+    for text, flag in (our_flags | their_flags).items():
+        is_sure = text in our_flags and text in their_flags
+        parts.append(flag if is_sure else re.sub(r"^[^\s\0=]+", rf"\g<0>{mark}", flag))
+    return gap.join(parts) + gap

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxlm.importers.reading import text_of
 from jaxlm.importers.shell.marks import BREAK, RESERVED, UNKNOWN, Jump, Truth, Unknown, either, first_unknown, plain
@@ -13,16 +15,24 @@ OUTPUT = ">"  # among the variables, as is each written file after it, so that b
 Action = Callable[[], Truth]
 
 
+class Departure(NamedTuple):
+    """A jump out of one side of an undecided branch."""
+
+    word: str
+    cause: str
+    variables: dict[str, Array]
+
+
 class State(Words):
     def __init__(self, file: Path, given: Mapping[str, str]) -> None:
         super().__init__(file, given)
         self.folder = file.parent.resolve()
-        self.exported = {*given, "PWD"}
+        self.exported = {*given, "PWD", "BASH_SOURCE"}
         self.hidden = dict[str, Array | None]()  # by the running function's local variables
         self.stdin: str = self.unknown("the input")
         self.forwards = False  # whether the running command ends in "$@"
         self.cause = ""  # of the undecided branch that is being followed
-        self.jumps = list[tuple[str, str, dict[str, Array]]]()  # out of such branches: the word, cause and variables
+        self.departures = list[Departure]()
         self.warnings = list[str]()
 
     def printed(self, action: Action) -> tuple[str, Truth]:
@@ -47,12 +57,13 @@ class State(Words):
             self.assign(OUTPUT, {"0": self.get(OUTPUT) + text})
 
     def restore(self, values: Mapping[str, Array | None]) -> None:
+        """None removes a variable."""
         self.variables = {name: value for name, value in {**self.variables, **values}.items() if value is not None}
 
     def subshell(self, action: Action) -> Truth:
         before = dict(self.variables)
         self.spend(len(before) / 100)
-        status = self.until("exit", action)
+        status = self.call(partial(self.until, "exit", action), None, has_locals=True)
         self.variables = before | {name: value for name, value in self.variables.items() if name.startswith(OUTPUT)}
         return status
 
@@ -67,6 +78,10 @@ class State(Words):
     def written(self, name: str) -> str:
         """The variable that holds a file which the script writes."""
         return OUTPUT + self.marks.shown(self.absolute(name))
+
+    def write(self, name: str, text: str, appends: bool = False) -> None:
+        before = self.variables.get(self.written(name), {}).get("0", "") if appends else ""
+        self.assign(self.written(name), array([before + text]))
 
     def find(self, name: str) -> tuple[Path, str] | None:
         """A file in the script's folder. The script may have been started there, or in a folder above."""
@@ -96,17 +111,20 @@ class State(Words):
         return self.marks.mark(place) + text if text.lstrip().startswith("{") else text
 
     def merge(self, cause: str, yes: dict[str, Array], no: dict[str, Array]) -> None:
-        unknown = self.marks.unknowns[cause]
-        why = unknown.why if unknown.why.endswith("a branch") else f"{unknown.why}, and decides a branch"
-        mark = self.marks.mark(Unknown(unknown.shown, why, unknown.name))
+        """Joins the variables of a branch's two sides. What they disagree on becomes unknown."""
+        condition = self.marks.unknowns[cause]
+        why = condition.why.removesuffix(", and decides a branch") + ", and decides a branch"
+        mark = self.marks.mark(Unknown(condition.shown, why, condition.name))
         self.variables = no | yes
         self.spend(2 + len(self.variables) / 20)
-        default, other = (yes, no) if unknown.if_unset else (no, yes)
+        if_unset = yes if condition.if_unset else no
+        if_set = no if condition.if_unset else yes
         for name in [name for name in self.variables if yes.get(name) != no.get(name)]:
-            kept = other.get(name, {"0": cause if name == unknown.name else ""}).get("0", "")
-            is_default = self.marks.is_unset(kept) and self.marks.unknowns[kept].name == unknown.name
-            if is_default and unknown.if_unset is not None and name in default:
-                self.variables[name] = default[name]
+            # `[ -z "$X" ] && X=1` gives a default: the other side only has the unset variable that was tested.
+            other = if_set.get(name, array([cause if name == condition.name else ""])).get("0", "")
+            is_tested = self.marks.is_unset(other) and self.marks.unknowns[other].name == condition.name
+            if is_tested and condition.if_unset is not None and name in if_unset:
+                self.variables[name] = if_unset[name]
             elif not name.startswith(OUTPUT) or (name in yes and name in no):
                 one, two = (BREAK.join(side.get(name, {}).values()) for side in (yes, no))
                 self.spend(len(one + two) / 500)
@@ -124,49 +142,56 @@ class State(Words):
             return yes() if truth else no()
         before = self.variables
         outer = self.cause
+        statuses = []
         ends = []
         for side in (yes, no):
             self.cause = truth
             self.variables = dict(before)
             try:
-                ends.append((side(), self.variables))
+                statuses.append(side())
+                ends.append(self.variables)
             except Jump as jump:
-                self.jumps.append((jump.args[0], truth, self.variables))
+                self.departures.append(Departure(jump.args[0], truth, self.variables))
         self.cause = outer
         if not ends:
-            raise Jump(self.jumps[-1][0], self.place, False)
-        self.merge(truth, ends[0][1], ends[-1][1])
-        return ends[0][0] if ends[0][0] == ends[-1][0] else self.marks.changed(truth, if_unset=None)
+            raise Jump(self.departures[-1].word, self.place, False)
+        self.merge(truth, ends[0], ends[-1])
+        return statuses[0] if statuses[0] == statuses[-1] else self.marks.changed(truth, if_unset=None)
 
     def until(self, word: str, action: Action) -> Truth:
         """The jump of that name ends `action`. So do those in undecided branches, whose variables join in here."""
-        start = len(self.jumps)
+        start = len(self.departures)
         try:
             status = action()
         except Jump as jump:
-            status = jump.args[2]
-            if jump.args[0] != word:
-                going_on = next((each for each in self.jumps[start:] if each[0] == word), None)
-                if not going_on:
+            jumped, _, status = jump.args
+            if jumped != word:
+                arriving = next((each for each in self.departures[start:] if each.word == word), None)
+                if not arriving:
                     raise
-                self.jumps.append((jump.args[0], going_on[1], self.variables))
-                self.variables = going_on[2]
-        later = self.jumps[start:]
-        self.spend(len(later) / 100)
-        self.jumps[start:] = [each for each in later if each[0] != word]
-        for _, cause, variables in (each for each in later if each[0] == word):
-            status = self.marks.changed(cause, if_unset=None)
-            self.merge(status, variables, self.variables)
+                self.departures.append(Departure(jumped, arriving.cause, self.variables))
+                self.variables = arriving.variables
+        inside = self.departures[start:]
+        self.spend(len(inside) / 100)
+        self.departures[start:] = [each for each in inside if each.word != word]
+        for arriving in (each for each in inside if each.word == word):
+            status = self.marks.changed(arriving.cause, if_unset=None)
+            self.merge(status, arriving.variables, self.variables)
         return status
 
-    def call(self, action: Action, arguments: Sequence[str] | None) -> Truth:
-        """A function, or a sourced file."""
-        outer = self.hidden
-        self.hidden = {} if arguments is None else {name: self.variables[name] for name in ("@", SHIFTS)}
-        if arguments is not None and not (self.forwards and array(list(arguments)) == self.variables["@"]):
-            self.variables |= {"@": array(list(arguments)), SHIFTS: {"0": ""}}
+    def set_arguments(self, arguments: Sequence[str]) -> None:
+        self.variables |= {"@": array(arguments), SHIFTS: array([""])}
+
+    def call(self, action: Action, arguments: Sequence[str] | None, has_locals: bool = False) -> Truth:
+        """A function, a subshell or a sourced file. With None for `arguments`, it shares the caller's."""
+        outer = {} if arguments is None else {name: self.variables[name] for name in ("@", SHIFTS)}
+        hidden = self.hidden
+        if has_locals:
+            self.hidden = {}
+        if arguments is not None and not (self.forwards and array(arguments) == outer["@"]):
+            self.set_arguments(arguments)
         try:
             return self.until("return", action)
         finally:
-            self.restore(self.hidden)
-            self.hidden = outer
+            self.restore(self.hidden | outer if has_locals else outer)
+            self.hidden = hidden

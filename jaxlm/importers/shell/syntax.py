@@ -7,11 +7,16 @@ from collections.abc import Iterable, Iterator
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+# Text whose brackets pair up, to a depth of 8.
 BALANCED = functools.reduce(lambda inner, _: rf"""(?:[^()"';\n]|\({inner}\))*+""", range(8), "")
-# The grammar misreads some valid text, such as `$A/x-$B.$C`. It gets letters in place of what is read here as text.
+# The grammar misreads some valid text, such as `$A/x-$B.$C`. It gets letters in place of what words.py reads.
 MASKED = re.compile(
-    rf"(?<=\(\(){BALANCED}(?=\)\))"
-    r"""|\\[\\ ()]|\$\{[^{}"'`\n]*+\}|\$[\w@*#?$!]|`#[^`\n]*+`|[^\0-~]|(?<![^\s;&|(])\[(?=\s)|(?<=\s)\](?![^\s;&|)])"""
+    rf"(?<=\(\(){BALANCED}(?=\)\))"  # arithmetic
+    r"|\\[\\ ()]"  # escapes
+    r"""|\$\{[^{}"'`\n]*+\}|\$[\w@*#?$!]"""  # variables
+    r"|`#[^`\n]*+`"  # a comment among a command's lines
+    r"|[^\0-~]"  # what takes several bytes
+    r"|(?<![^\s;&|(])\[(?=\s)|(?<=\s)\](?![^\s;&|)])"  # [ and ], which become an ordinary command
 )
 READ_AS_TEXT = ("expansion", "arithmetic_expansion", "command_substitution", "heredoc_body")
 
@@ -30,7 +35,9 @@ def first_error(node: Node) -> Node | None:
             return error
         if node.is_error and not child.is_named and child.type not in (";", "&"):
             return child
-    return node if node.is_error else node.parent if node.is_missing else None
+    if node.is_missing:
+        return node.parent
+    return node if node.is_error else None
 
 
 def operands(node: Node) -> Iterator[Node]:
@@ -45,9 +52,10 @@ def spans(source: str, nodes: Iterable[Node]) -> list[tuple[str, int]]:
     end = 0
     for node in (node for node in nodes if node.type != "comment"):
         text = source[node.start_byte : node.end_byte]
-        is_apart = {text, found[-1][0] if found else "("} & {"(", ")", "&&", "||"}
-        if not is_apart and source[end : node.start_byte] in ("", "\\\n"):
-            found[-1] = (found[-1][0] + text, found[-1][1])
+        touches = found and source[end : node.start_byte] in ("", "\\\n")
+        if touches and not {text, found[-1][0]} & {"(", ")", "&&", "||"}:
+            start, row = found.pop()
+            found.append((start + text, row))
         else:
             found.append((text, node.start_point.row))
         end = node.end_byte

@@ -3,32 +3,46 @@
 import glob
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from jaxlm.importers.shell.arithmetic import BASH, CANNOT, calculate
+from jaxlm.base.errors import DataError
+from jaxlm.importers.shell.arithmetic import BASH, CANNOT, calculate, integer
 from jaxlm.importers.shell.marks import BREAK, FLAG, Limit, Marks, Unknown, either, first_unknown, plain
 
 MOST_STEPS = 50_000
 MOST_CHARACTERS = 2**22
 QUOTED = "\1"  # keeps an empty word
-SHIFTS = "#"  # among the variables: of the script's own arguments, and empty where $1 is a function's
-PIECE = re.compile(r"""(?s)\\.|\$[({\[]|\$(?:[a-zA-Z_]\w*|[\d@*#?$!])|`(?:\\.|[^`\\])*`|[^\\$`'"{]+|.""", re.ASCII)
-NESTING = re.compile(r"""(?s)\\.|"(?:\\.|[^"\\$]|\$(?!\())*"|'[^'\n]*'|[][(){}]""")
+SHIFTS = "<"  # among the variables: how far the script's arguments are shifted, or empty where $1 is a function's
+PIECE = re.compile(
+    r"(?s)\\."  # an escape
+    r"|\$[({\[]|\$(?:[a-zA-Z_]\w*|[\d@*#?$!])"  # the start of a substitution, or a variable
+    r"|`(?:\\.|[^`\\])*`"  # a command
+    r"""|[^\\$`'"{]+|.""",  # plain text, or a quote
+    re.ASCII,
+)
+SINGLE_QUOTES = re.compile(r"'(?P<literal>[^']*)'|\$'(?P<escaped>(?:\\.|[^'\\])*)'")
+BRACKET_OR_QUOTES = re.compile(r"""(?s)\\.|"(?:\\.|[^"\\$]|\$(?!\())*"|'[^'\n]*'|[][(){}]""")
 BRACES = re.compile(r"\{(?:(-?\d{1,18})\.\.(-?\d{1,18})(?:\.\.([1-9]\d{0,9}))?|([^\s{},]*,[^\s{}]*))\}")
-PARAMETER = re.compile(r"(?s)([#!](?=.))?(\w+|[@*#?$!])(?:\[(.*?)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:|$)(.*)")
-UPDATE = re.compile(r"(?s)\s*([a-zA-Z_]\w*)\s*(?:([-+*/%]?)=(?!=)(.*)|([-+])\4\s*)")
+PARAMETER = re.compile(r"(?s)([#!](?=.))?(\w+|[@*#?$!])(?:\[(.*?)\])?(:?[-=+?]|##?|%%?|//?|$)(.*)")
+UPDATE = re.compile(r"(?s)\s*([a-zA-Z_]\w*)\s*([-+*/%]?)=(?!=)(.*)")
+INCREMENT = re.compile(r"\s*(?P<before>\+\+|--)?(?P<name>[a-zA-Z_]\w*)(?(before)|(?P<after>\+\+|--))\s*")
+SIDE_EFFECT = re.compile(r"[a-zA-Z_\]]\d*\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--(?!\d))|(?:\+\+|--)[a-zA-Z_]")
 
 Array = Mapping[str, str]  # A plain variable has the one key "0". It is replaced, and never changed.
 
 
-def array(values: list[str]) -> Array:
+def array(values: Sequence[str]) -> Array:
     return {str(i): value for i, value in enumerate(values)}
 
 
 def size_of(value: Array) -> int:
     return sum(map(len, value.values())) + 8 * len(value)
+
+
+def unescape(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
 
 
 class Words:
@@ -58,6 +72,9 @@ class Words:
         if self.steps > MOST_STEPS or characters > MOST_CHARACTERS:
             raise Limit(f"{MOST_STEPS:,} steps or {MOST_CHARACTERS:,} characters")
 
+    def refusal(self, what: str, fix: str) -> DataError:
+        return DataError(f"{self.place} has {what}, which jaxlm does not follow. {fix}.")
+
     def unknown(self, what: str) -> str:
         what = " ".join(self.marks.shown(what[:60]).split())
         return self.marks.mark(Unknown("${...}", f"`{what}` at {self.place} is known only when the script runs"))
@@ -67,12 +84,12 @@ class Words:
 
     def get(self, name: str) -> str:
         if re.fullmatch(r"[1-9]\d{0,5}", name):
-            shifts = self.variables[SHIFTS]["0"]
+            shifts = self.get(SHIFTS)
             missing = self.unset(str(int(name) + int(shifts))) if shifts.isdigit() else shifts
             return self.variables["@"].get(str(int(name) - 1), missing)
         if name == "#":
             is_known = self.variables["@"] or "1" in self.given
-            return str(len(self.variables["@"])) if is_known else self.get("1") or "0"
+            return str(len(self.variables["@"])) if is_known else (self.get("1") or "0")
         if name in "?$!":
             return self.unknown(f"${name}")
         return self.variables[name].get("0", "") if name in self.variables else self.unset(name)
@@ -94,88 +111,95 @@ class Words:
 
     def arithmetic(self, text: str) -> str:
         """`text` is already expanded."""
+        self.spend(len(text) / 50 + 0.2)
+        text = plain(text)
+        if increment := INCREMENT.fullmatch(text):
+            before = self.arithmetic(increment["name"])
+            after = self.arithmetic(f"{increment['name']} {(increment['before'] or increment['after'])[0]}= 1")
+            return after if increment["before"] else before
+        if update := UPDATE.fullmatch(text):
+            name, symbol, right = update.groups()
+            self.assign(name, self.arithmetic(f"{name} {symbol} ({right})" if symbol else right))
+            return self.get(name)
+        text = re.sub(r"\b\w+\[[^][]*\](?!\s*[-+*/%]?=[^=]|\+\+|--)", lambda item: self.parameter(item[0], False), text)
+        if SIDE_EFFECT.search(text):
+            raise self.refusal("an assignment inside other arithmetic", "Give it a line of its own, as NAME=$((...))")
+        values = [text]
 
         def operand(word: str) -> int:
-            if word[0].isdigit():
-                return int(word, 16 if "x" in word else 8 if word[0] == "0" else 10)
             if not word.isidentifier():
-                raise ValueError
-            value = self.arithmetic(self.get(word))
-            unknowns.append(first_unknown(value))
-            return int(value)
+                return integer(word)
+            values.append(self.arithmetic(self.get(word)))
+            return int(values[-1])
 
-        self.spend(len(text) / 50 + 0.2)
-        *earlier, text = re.sub(r"\b10#0*(?=\d)", "", plain(text)).split(",")
-        for each in earlier:
-            self.arithmetic(each)
-        if update := UPDATE.fullmatch(re.sub(r"^\s*(\+\+|--)([a-zA-Z_]\w*)\s*$", r"\2\1", text)):
-            name, symbol, right, step = update.groups()
-            self.assign(name, self.arithmetic(f"{name}{symbol or step}({right or 1})" if symbol or step else right))
-            return self.arithmetic(f"{name}-({step}1)" if text.strip().endswith(("++", "--")) else name)
-        text = re.sub(r"\b\w+\[[^][]*\]", lambda match: self.parameter(match[0], True), text)
-        unknowns = [first_unknown(text)]
         try:
-            if not re.search(r"\w\+\+|\w--\W|\+\+\w", text):  # a side effect deeper in
-                return str(int(calculate(text.strip() or "0", operand, BASH)))
+            return format(calculate(text.strip() or "0", operand, BASH), "d")
         except CANNOT:
-            pass
-        return first_unknown(*unknowns) or self.unknown(f"$(({text}))")
+            return first_unknown(*values) or self.unknown(f"$(({text}))")
 
     def index(self, name: str, text: str) -> str:
         key = self.text(text) if name in self.associative else self.arithmetic(self.text(text))
         return str(len(self.variables.get(name, ())) + int(key)) if re.fullmatch(r"-\d{1,9}", key) else plain(key)
 
+    def is_any_length(self, items: Array) -> bool:
+        """Whether an array starts with an unknown list, such as a command's output, so that no index is sure."""
+        first = items.get("0", "")
+        return first in self.marks.unknowns and not self.marks.is_unset(first)
+
     def parameter(self, inside: str, is_quoted: bool) -> str:
         """`${inside}`, with BREAK between its words."""
         match = PARAMETER.fullmatch(inside)
-        if not match:
+        if not match or (match[1] == "!" and not match[3]):
             return self.unknown(f"${{{inside}}}")
         prefix, name, index, symbol, word = match.groups()
-        if prefix == "!" and not index:
-            name = self.get(name)
-            return first_unknown(name) or self.parameter(plain(name) + symbol + word, is_quoted)
         items = self.variables.get("@" if name == "*" else name)
         is_all = (index or name) in ("@", "*")
         if items is None or not (index or is_all):
             values = [self.get(name)]
+        elif self.is_any_length(items) and (prefix == "!" or not is_all):
+            values = [items["0"]]
         elif is_all:
             values = list(items if prefix == "!" else items.values())
         else:
             key = self.index(name, index)
-            values = [items.get(key) or first_unknown(key, *items.values() if key not in items else "")]
+            values = [items[key] if key in items else first_unknown(key, *items.values())]
         self.spend(len(values) / 100)
-        value = (self.separators()[:1] if is_quoted and "*" in (index, name) else BREAK).join(values)
+        gap = self.separators()[:1] if is_quoted and "*" in (index, name) else BREAK
+        value = gap.join(values)
         if prefix == "#":
+            if is_all and "*" in value:
+                return self.unknown(f"${{{inside}}}")  # it counts files
             return first_unknown(value) or str(len(values) if is_all else len(plain(value)))
-        if symbol[-1:] in ("-", "=", "+"):
+        if symbol.endswith(("-", "=", "+")):
             is_missing = self.marks.is_unset(value) or (not value and (":" in symbol or not items))
-            if is_missing == ("+" in symbol) and not ("+" in symbol and value in self.marks.unknowns):
-                return self.split("" if is_missing else value, is_quoted)
-            word = self.expand(word, is_quoted, splits_text=True)
-            if "=" in symbol:
-                self.assign(name, word.replace(BREAK, " ").replace(QUOTED, ""))
-            return either(word, "", value, BREAK) if "+" in symbol and value in self.marks.unknowns else word
-        if symbol == ":":
-            bounds = [self.arithmetic(self.text(each)) for each in word.split(":")[:2]]
-            if mark := first_unknown(*bounds, "" if is_all else value):
-                return mark
-            rest = (values if is_all else list(plain(value)))[int(bounds[0]) - (name in "@*") :]
-            value = (BREAK if is_all else "").join(rest[: int(bounds[1])] if bounds[1:] else rest)
-        elif symbol and "?" not in symbol:
-            value = self.joined(self.edited(plain(each), symbol, word) for each in values)
+            return self.default(name, value, is_missing, symbol[-1], word, is_quoted)
+        if symbol and "?" not in symbol:
+            value = self.joined((self.edited(plain(each), symbol, word) for each in values), gap)
         return self.split(value, is_quoted) if values else ""
 
+    def default(self, name: str, value: str, is_missing: bool, symbol: str, word: str, is_quoted: bool) -> str:
+        """`${name:-word}`, `${name:=word}` and `${name:+word}`."""
+        if symbol == "+" and value in self.marks.unknowns:
+            return either(self.expand(word, is_quoted, splits_text=True), "", value, BREAK)
+        takes_word = not is_missing if symbol == "+" else is_missing
+        if not takes_word:
+            return self.split(value, is_quoted)
+        word = self.expand(word, is_quoted, splits_text=True)
+        if symbol == "=":
+            self.assign(name, word.replace(BREAK, " ").replace(QUOTED, ""))
+        return word
+
     def edited(self, value: str, symbol: str, word: str) -> str:
-        if symbol in ("^^", ",,"):
-            return value.upper() if symbol == "^^" else value.lower()
-        old, new = [*re.split(r"(?<!\\)/", word, maxsplit=1), ""][:2] if "/" in symbol else (word, "")
-        pattern = self.pattern(old)
-        if mark := first_unknown(pattern, value):
-            return self.marks.changed(mark, is_unset=False) if "/" not in symbol or mark in pattern else value
+        """`${name/old/new}`, `${name#prefix}` and `${name%suffix}`, also with the symbol doubled."""
         if "/" in symbol:
-            if re.search(r"^[#%]|[*?\[]", pattern):
+            old, *new = re.split(r"(?<!\\)/", word, maxsplit=1)
+            old = self.pattern(old)
+            if first_unknown(old) or re.search(r"^[#%]|[*?\[]", old):
                 return self.unknown(f"${{...{symbol}{word}}}")
-            return self.replaced(value, pattern, self.text(new), -1 if symbol == "//" else 1) if pattern else value
+            return self.replaced(value, old, self.text("".join(new)), symbol == "//") if old else value
+        pattern = self.pattern(word)
+        if mark := first_unknown(pattern, value):
+            return self.marks.changed(mark, is_unset=False)
         self.spend(len(value) * (len(value) + 100) * (len(pattern) + 10) / 100_000)
         cuts = range(len(value) + 1)
         for cut in cuts if symbol in ("#", "%%") else reversed(cuts):
@@ -183,9 +207,9 @@ class Words:
                 return value[cut:] if "#" in symbol else value[:cut]
         return value
 
-    def replaced(self, text: str, old: str, new: str, count: int) -> str:
+    def replaced(self, text: str, old: str, new: str, everywhere: bool) -> str:
         self.spend(0, len(text) + text.count(old) * len(new))
-        return text.replace(old, new, count)
+        return text.replace(old, new, -1 if everywhere else 1)
 
     def separators(self) -> str:
         return self.variables.get("IFS", {}).get("0", " \t\n")
@@ -198,9 +222,9 @@ class Words:
     def substitution(self, text: str, start: int, is_quoted: bool) -> tuple[str, int]:
         """Of the `$(`, `$[` or `${` at `start`: its value, and where it ends."""
         opening = text[start + 1]
-        closing = ")]}"["([{".index(opening)]
+        closing = {"(": ")", "[": "]", "{": "}"}[opening]
         depth = 0
-        for match in NESTING.finditer(text, start):
+        for match in BRACKET_OR_QUOTES.finditer(text, start):
             depth += (match[0] == opening) - (match[0] == closing)
             if not depth:
                 break
@@ -218,7 +242,8 @@ class Words:
         """`kind` is words, text, pattern or document. Only words are split, and a document has no quotes."""
         pieces = list[str]()
         is_quoted = in_quotes
-        at = size = 0
+        at = 0
+        size = 0
         while match := PIECE.match(text, at):
             piece = match[0]
             start, at = match.span()
@@ -237,14 +262,13 @@ class Words:
             elif piece == '"' and kind != "document":
                 is_quoted = in_quotes or not is_quoted
                 piece = QUOTED if text.startswith('"', at) else ""
-            elif not is_quoted and (quote := re.compile(r"'([^']*)'|\$'((?:\\.|[^'\\])*)'").match(text, start)):
+            elif not is_quoted and (quote := SINGLE_QUOTES.match(text, start)):
                 is_literal = True
                 at = quote.end()
-                piece = QUOTED + (quote[1] or (quote[2] or "").replace("\\n", "\n").replace("\\t", "\t"))
+                piece = QUOTED + (quote["literal"] or unescape(quote["escaped"] or ""))
             elif not is_whole and (braces := BRACES.match(text, start)):
-                return self.joined(
-                    self.expand(text[:start] + each + text[braces.end() :]) for each in self.alternatives(braces)
-                )
+                words = (text[:start] + each + text[braces.end() :] for each in self.alternatives(braces))
+                return self.joined(map(self.expand, words))
             elif splits_text and not is_quoted:
                 piece = re.sub(r"\s", BREAK, piece)
             self.line += text.count("\n", start, at)
@@ -261,13 +285,17 @@ class Words:
             self.spend(0.05, len(text) if result.tell() <= MOST_CHARACTERS else result.tell())
         return result.getvalue().removesuffix(gap)
 
+    def numbers(self, first: int, last: int, step: int) -> range:
+        numbers = range(first, last + (1 if step > 0 else -1), step)
+        self.spend(len(numbers))
+        return numbers
+
     def alternatives(self, braces: re.Match[str]) -> list[str]:
+        """Of `{a,b}` or `{00..10..2}`."""
         first, last, step, listed = braces.groups()
         if listed:
             return listed.split(",")
-        sign = 1 if int(first) <= int(last) else -1
-        numbers = range(int(first), int(last) + sign, sign * int(step or 1))
-        self.spend(len(numbers))
+        numbers = self.numbers(int(first), int(last), int(step or 1) * (1 if int(first) <= int(last) else -1))
         width = max(len(first), len(last)) if re.search(r"\b0\d", braces[0]) else 0
         return [f"{number:0{width}}" for number in numbers]
 
