@@ -1,7 +1,8 @@
 """Turns conversations into tokens with a chat template, and marks those that the assistant says."""
 
 import json
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxlm.base.errors import DataError
 from jaxlm.data.chat.conversation import Conversation, Message
-from jaxlm.data.chat.worker import Failure, call_worker
+from jaxlm.data.chat.worker import Failure, worker_of
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import is_valid
 from jaxlm.data.tokenize.declared import read_template
@@ -46,20 +47,23 @@ class ChatEncoder:
             self.variables = {"bos_token": "".join(by_id.get(i, "") for i in tokenizer.frame[0])}
         self.variables.setdefault("eos_token", by_id[tokenizer.eod])
         self.special = special_pattern(tokenizer)
+        self.fault: str | None = None  # kept, so that the other threads do not each wait for the same limit
 
-    def call(self, method: str, items: Sequence[Any], places: Sequence[str] = ()) -> Iterator[Any]:
+    def call(self, method: str, items: Sequence[Any], places: Sequence[str] = ()) -> list[Any]:
         """The results of a method of `Renderer`, with a `BadRecord` for each item that the template refuses."""
-        for i, result in enumerate(call_worker((self.source, self.variables, self.special.pattern), method, items)):
-            if not isinstance(result, Failure):
-                yield result
-            elif result.is_fatal:
-                where = f" It was rendering {places[i]}." if places else ""
-                raise DataError(
-                    f"The chat template of {self.origin} {result.reason}.{where} "
-                    "Mend it, or give another with data.chat_template, or --chat_template in prepare."
-                )
+        worker = worker_of(os.getpid())
+        with worker.lock:
+            if self.fault or not items:
+                results = []
             else:
-                yield BadRecord(f"is refused by the chat template of {self.origin}, which {result.reason}")
+                results = worker.call((self.source, self.variables, self.special.pattern), method, items)
+            if results and isinstance(results[-1], Failure) and results[-1].is_fatal:
+                where = f" It was rendering {places[len(results) - 1]}." if places else ""
+                self.fault = f"The chat template of {self.origin} {results[-1].reason}.{where}"
+        if self.fault:
+            raise DataError(f"{self.fault} Mend it, or name another in data.chat_template.")
+        refused = f"is refused by the chat template of {self.origin}, which"
+        return [BadRecord(f"{refused} {each.reason}") if isinstance(each, Failure) else each for each in results]
 
     def prompt(self, messages: list[Message]) -> str:
         """The text from which a model goes on as the assistant."""
@@ -86,7 +90,7 @@ class ChatEncoder:
         spelt = [self.count_special(conversation) for conversation in conversations]
         if self.split:
             conversations = [self.escaped(x, self.split) if n else x for x, n in zip(conversations, spelt, strict=True)]
-        results = list(self.call("labelled", conversations, places))
+        results = self.call("labelled", conversations, places)
         results = [
             x if isinstance(x, BadRecord) or is_valid(x[0]) else BadRecord("is not valid UTF-8") for x in results
         ]

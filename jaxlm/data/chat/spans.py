@@ -17,7 +17,7 @@ from jaxlm.data.chat.forms import Form, in_form
 from jaxlm.data.chat.template import Refusal, Span, Template, Trace
 
 # Headers are compared by whole markers and words, or `<think>` and `<tool_call>` would have a start in common.
-UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\d+|[^\W\d]+|.", re.DOTALL)
+UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s\d]*\]|\w+|.", re.DOTALL)
 DIGITS = re.compile(r"\d+")
 FIRST, LAST = "Zqfirst", "Zqlast"
 PROBE = [("user", "?"), ("assistant", FIRST), ("user", "??"), ("assistant", LAST)]

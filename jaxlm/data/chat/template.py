@@ -8,6 +8,7 @@ import datetime
 import itertools
 import json
 import secrets
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -26,12 +27,17 @@ TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 MARK = f"\ufdd0{secrets.randbits(64)}\ufdd1"  # no text can hold it
 LEAVE, COPY, OTHER, TAG, END_TAG = "/", "+", "-", "(", ")"  # what a mark says, if not a message's number
 CAPTURES = (nodes.Macro, nodes.CallBlock, nodes.AssignBlock, nodes.FilterBlock)
+WRITES = (nodes.Output, nodes.CallBlock, nodes.FilterBlock)
 
 Span = tuple[int, int]
 
 
 class Refusal(Exception):
     """The template does not take this conversation."""
+
+
+class TooLong(Exception):
+    """The output has passed `Template.limit`."""
 
 
 class Trace(NamedTuple):
@@ -83,11 +89,12 @@ class AddMarks(NodeTransformer):
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
+        if not node.find(WRITES):  # it only looks through the messages
+            return node
         name = f"mark_{len(self.loops)}_"
         entry = nodes.Name(name, "load")
         leave = nodes.Output([nodes.And(entry, nodes.Const(mark(LEAVE)))])
-        is_simple = isinstance(node.target, nodes.Name)
-        self.loops.append(leave if is_simple else None)
+        self.loops.append(leave if isinstance(node.target, nodes.Name) else None)
         self.generic_visit(node)
         self.loops.pop()
         if isinstance(node.target, nodes.Name):
@@ -109,6 +116,7 @@ class Template:
     def __init__(self, source: str, variables: dict[str, str]) -> None:
         self.source = source
         self.variables = variables
+        self.limit = sys.maxsize  # characters of output
         self.numbers: dict[int, int] = {}  # of the messages being rendered, by their identity
         self.sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
@@ -143,11 +151,14 @@ class Template:
         variables: dict[str, Any] = {"tools": conversation.tools, "documents": conversation.documents}
         variables |= self.variables | conversation.options
         try:
-            return template.render(variables, messages=conversation.messages, add_generation_prompt=prompt)
+            output = template.render(variables, messages=conversation.messages, add_generation_prompt=prompt)
         except (Refusal, SecurityError, MemoryError, RecursionError, OverflowError):
             raise
         except Exception as error:  # a template is a program, and may fail in any way
             raise Refusal(str(error)) from error
+        if len(output) - output.count(MARK) * len(MARK) > self.limit:
+            raise TooLong
+        return output
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         return "".join(self.run(self.marked, conversation, prompt).split(MARK)[::2])

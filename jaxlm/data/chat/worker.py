@@ -7,7 +7,6 @@ call of a builtin cannot be interrupted from within Python. The process imports 
 import atexit
 import contextlib
 import functools
-import os
 import pickle
 import resource
 import signal
@@ -15,12 +14,16 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from jaxlm.base.errors import RunError
 
 # For one conversation. Each limit grows with the record, so that a long one is not refused for its length.
 SECONDS, SECONDS_PER_BYTE = 3, 2e-5
-MEMORY, MEMORY_PER_BYTE = 2**29, 256
+MEMORY, MEMORY_PER_BYTE = 2**29, 64
 OUTPUT, OUTPUT_PER_BYTE = 2**18, 32
+PACKAGE_PARENT = str(Path(__file__).parents[3])  # an editable install may be found by a hook, which the worker lacks
 START = "import sys; sys.path[:] = sys.argv[1:]; from jaxlm.data.chat.worker import serve; serve()"
 
 
@@ -48,49 +51,45 @@ class Worker:
                     pipe.close()
             self.process = None
 
+    def start(self) -> None:
+        self.close()
+        command = [sys.executable, "-I", "-S", "-c", START, PACKAGE_PARENT, *sys.path]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+
     def call(self, template: tuple[Any, ...], method: str, items: Sequence[Any]) -> list[Any]:
-        """That method of `Renderer(*template)` for each item. The results end at the first fatal failure."""
+        """That method of `Renderer(*template)` for each item. The results end at the first fatal failure.
+
+        The caller holds `lock`.
+        """
         requests = [pickle.dumps(item) for item in items]
+        if self.process is None or self.process.poll() is not None:
+            self.start()
         results: list[Any] = []
-        with self.lock:
-            if self.process is None or self.process.poll() is not None:
+        is_sound = False
+        try:
+            pickle.dump((template, method, requests), self.process.stdin)
+            self.process.stdin.flush()
+            for _ in requests:
+                results.append(pickle.load(self.process.stdout))
+                if isinstance(results[-1], Failure) and results[-1].is_fatal:
+                    return results
+            is_sound = True
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            status = self.process.wait()
+            if status != -signal.SIGPROF:
+                raise RunError(f"The process that runs chat templates ended with status {status}.") from None
+            seconds = seconds_for(requests[len(results)])
+            results.append(Failure(f"passes the limit of {seconds:.0f} s for one conversation", True))
+        finally:
+            if not is_sound:
                 self.close()
-                command = [sys.executable, "-I", "-S", "-c", START, package_parent(), *sys.path]
-                self.process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-                )
-            is_sound = False
-            try:
-                pickle.dump((template, method, requests), self.process.stdin)
-                self.process.stdin.flush()
-                for _ in requests:
-                    results.append(pickle.load(self.process.stdout))
-                    if isinstance(results[-1], Failure) and results[-1].is_fatal:
-                        return results
-                is_sound = True
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-                status = self.process.wait()
-                limit = f"passes the limit of {seconds_for(requests[len(results)]):.0f} s for one conversation"
-                ended = f"could not be run: its process ended with status {status}"
-                results.append(Failure(limit if status == -signal.SIGPROF else ended, True))
-            finally:
-                if not is_sound:
-                    self.close()
         return results
 
 
 @functools.cache
 def worker_of(pid: int) -> Worker:
+    """One for each process, since a fork must not share the pipes."""
     return Worker()
-
-
-def call_worker(template: tuple[Any, ...], method: str, items: Sequence[Any]) -> list[Any]:
-    return worker_of(os.getpid()).call(template, method, items)  # a fork must not share the pipes
-
-
-def package_parent() -> str:
-    """An editable install may be found by a hook, which the worker does not load."""
-    return os.sep.join(__file__.split(os.sep)[: -len(__name__.split("."))])  # noqa: PTH118, PTH206
 
 
 def seconds_for(request: bytes) -> float:
@@ -131,18 +130,19 @@ def attempt(renderer_for: Any, template: bytes, method: str, request: bytes, mem
     from jinja2.sandbox import SecurityError
 
     from jaxlm.data.chat.spans import NoMask
-    from jaxlm.data.chat.template import Refusal
+    from jaxlm.data.chat.template import Refusal, TooLong
 
+    limit = OUTPUT + OUTPUT_PER_BYTE * len(request)
     try:
-        result = pickle.dumps(getattr(renderer_for(template), method)(pickle.loads(request)))
-        limit = OUTPUT + OUTPUT_PER_BYTE * len(request)
-        if len(result) <= limit:
-            return result
-        failure = Failure(f"writes more than the limit of {limit:,} bytes for one conversation", True)
+        renderer = renderer_for(template)
+        renderer.template.limit = limit
+        return pickle.dumps(getattr(renderer, method)(pickle.loads(request)))
+    except TooLong:
+        failure = Failure(f"writes more than the limit of {limit:,} characters for one conversation", True)
     except Refusal as error:
         failure = Failure(f"says: {str(error)[:500].rstrip('.')}", False)
     except NoMask as error:
-        failure = Failure(f"{error}", False)
+        failure = Failure(str(error), False)
     except TemplateSyntaxError as error:
         failure = Failure(f"is broken at line {error.lineno}: {str(error.message)[:500].rstrip('.')}", True)
     except (SecurityError, OverflowError) as error:

@@ -27,8 +27,12 @@ def shared_length(a: list[int], b: list[int]) -> int:
 def windows(text: str, edges: list[int], context: int) -> Iterator[str]:
     """For each edge and for the text's end: the context of the edge before, alone and with the text that follows it."""
     for last, edge in itertools.pairwise([0, *edges, len(text)]):
-        yield text[max(last - context, 0) : last]
-        yield text[max(last - context, 0) : edge]
+        start = max(last - context, 0)
+        # A run of one character, or of digits, is cut into tokens from its start.
+        while 0 < start < last and (text[start - 1] == text[start] or text[start - 1 : start + 1].isdigit()):
+            start -= 1
+        yield text[start:last]
+        yield text[start:edge]
 
 
 def tokens_at(codec: Codec, ids: list[int], cut: list[int], count: int, known: int) -> tuple[int, int]:
