@@ -19,8 +19,7 @@ from jaxlm.config.resolve import LENGTH_KEYS, with_length
 from jaxlm.config.schema import Config, Custom, ModelConfig, ScheduleConfig
 from jaxlm.config.schema.implications import idle_keys, idle_note
 from jaxlm.importers.layout import PARTS, fit_layout, settle_batch
-from jaxlm.importers.reading import plain_key
-from jaxlm.importers.recipe import PATHS
+from jaxlm.importers.recipe import ASKED, PATHS, is_named
 
 SIZES = ("width", "layers", "heads", "vocab_size")
 LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)
@@ -161,10 +160,11 @@ def warn_of_mistakes(account: Account, config: Config, flags: Mapping[str, Any])
     for key in sorted(PATHS & {*account.values} - {*flags}):
         value = account.values[key]
         paths = [source.path for source in value] if isinstance(value, tuple) else [value]
+        advice = f"Give --config.{ASKED.get(key, key)}" + (f", or mend {key} in the output." if key in ASKED else ".")
         if unknown := re.search(r"\$\{?[\w.:]+\}?", str(value)):
-            account.warnings.append(f"{key} holds {unknown[0]}, which the recipe does not define. Give --config.{key}.")
+            account.warnings.append(f"{key} holds {unknown[0]}, which the recipe does not define. {advice}")
         elif absent := next(filter(is_elsewhere, paths), None):
-            account.warnings.append(f"{key} has {absent}, whose folder is not on this machine. Give --config.{key}.")
+            account.warnings.append(f"{key} has {absent}, whose folder is not on this machine. {advice}")
     if account.states_model and config.train.init_from and "train.init_from" not in (*account.values, *flags):
         account.warnings.append(
             f"train.init_from is the base's, and a run takes its model from there ({config.train.init_from}). "
@@ -192,18 +192,14 @@ def note_the_rest(account: Account, config: Config, start: Config, flags: Mappin
 
 
 def blocking(account: Account, waived: Collection[str]) -> list[str]:
-    """What stops the import. A section's name waives its keys, and a key may be named without its section."""
-
-    def matches(word: str, key: str) -> bool:
-        return f".{plain_key(word)}." in f".{plain_key(key)}."
-
+    """What stops the import."""
     blockers = [note for note in account.keys if note.status == "unsupported" and note.blocks]
-    unused = next((word for word in waived if not any(matches(word, note.key) for note in account.keys)), None)
+    unused = next((word for word in waived if not any(is_named(note.key, [word]) for note in account.keys)), None)
     if unused:
         hint = did_you_mean(unused, [note.key for note in blockers])
         raise ConfigError(f"--waive names {unused}, which no source has.{hint}")
     for note in blockers:
-        if any(matches(word, note.key) for word in waived):
+        if is_named(note.key, waived):
             note.blocks = False
             note.note = f"{note.note} It is waived, so the training differs."
     return [f"{note.key} at {note.place}: {note.note}" for note in blockers if note.blocks]

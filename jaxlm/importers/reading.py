@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     key: str  # as the file spells it, with dots between its levels
     value: Any
     place: str
+    doubt: str = ""  # why a script does not settle the value, and the flag that would
 
     def __str__(self) -> str:
         return f"{self.key} ({str(self.value)[:100]}) at {self.place}"

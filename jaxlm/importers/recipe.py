@@ -1,7 +1,7 @@
 """Applies a framework's table to a recipe's keys."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxlm.base.account import Account, Note
@@ -13,6 +13,9 @@ from jaxlm.importers.table import HARMLESS, Framework, Row
 KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
 BAD_VALUE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
 PATHS = {"data.train", "data.mixture", "data.eval", "data.eval_sets", "data.tokenizer", "train.init_from"}
+PATHS |= {"data.cloze.titles"}
+MAKE_THE_BATCH = {"train.micro_batch", "batch.accumulation_steps", "batch.replicas"}
+MAKE_THE_BATCH |= {"mesh.tensor", "mesh.pipeline", "mesh.context"}
 # The key to ask for, in place of one that has no flag or is long to type.
 ASKED = {"data.mixture": "data.train", "data.eval_sets": "data.eval"}
 ASKED |= dict.fromkeys(("batch.accumulation_steps", "batch.replicas", "batch.devices"), "train.global_batch")
@@ -26,20 +29,42 @@ def is_blank(value: Any) -> bool:
     return all(map(is_blank, value)) if isinstance(value, list) else str(value).strip() in ("", "???", "None")
 
 
+def lacks_weight(blend: Any) -> bool:
+    """Whether a list of weights and paths has a variable where a weight should be."""
+    is_variable = [bool(re.fullmatch(r"\$\{[^}]*\}", str(each))) for each in blend] if isinstance(blend, list) else []
+    return any(is_variable[:-1:2]) and not all(is_variable)
+
+
+def is_named(key: str, words: Collection[str]) -> bool:
+    """A section's name stands for its keys, and a key may be named without its section."""
+    names = (plain_key(word).removeprefix("in_a_branch.") for word in words)  # as jaxlm 0.1 named a script's flags
+    return any(f".{name}." in f".{plain_key(key)}." for name in names)
+
+
 class Recipe:
     """The importer's code reads `recipe[name]`, which falls back on the framework's default, and calls `set`."""
 
-    def __init__(self, framework: Framework, entries: Sequence[Entry], flags: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        framework: Framework,
+        entries: Sequence[Entry],
+        flags: Mapping[str, Any],
+        waived: Collection[str] = (),
+        has_batch: bool = False,
+    ) -> None:
+        """`has_batch` tells whether a flag or any source states the global batch."""
         self.framework = framework
         self.flags = flags
+        self.waived = waived
+        self.has_batch = has_batch
         self.account = Account(states_model=framework.states_model)
         self.entries = dict[str, Entry]()
         self.notes = dict[str, list[Note]]()
         self.last = entries[0]
-        self.names = [framework.rename(plain_key(entry.key)) for entry in entries]
-        self.missing = list[str]()
+        self.missing = dict[str, list[str]]()  # the keys that each doubt reaches
         seen: dict[str, Entry] = {}
-        for name, written in zip(self.names, entries, strict=True):
+        for written in entries:
+            name = framework.rename(plain_key(written.key))
             row = framework.row(name)
             before = seen.setdefault(plain_key(written.key), written)
             if before.value != written.value and row and row.status != "no_effect":
@@ -47,6 +72,8 @@ class Recipe:
                 raise ConfigError(f"{written} repeats the key {written.key} of {earlier} with another value. Keep one.")
             entry = written._replace(value=self.known_value(written, row))
             note = self.first_note(name, entry, row)
+            if entry.doubt and (note.blocks or (entry.value is None and is_named(entry.key, waived))):
+                note = Note(entry.key, "unsupported", f"{note.note} {entry.doubt}", entry.place, True, note.under)
             self.account.keys.append(note)
             self.notes.setdefault(name, [])
             if not is_open(entry.value):
@@ -55,35 +82,47 @@ class Recipe:
                     raise ConfigError(f"{entry} contradicts {before}. Make them agree.")
                 self.notes[name].append(note)
         if self.missing:
-            raise ConfigError("\n  ".join(["These change the training, and have no value:", *self.missing[:30]]))
+            lines = [
+                f"{', '.join(keys[:4])}{' and more' * bool(keys[4:])}: {doubt}" for doubt, keys in self.missing.items()
+            ]
+            raise ConfigError("\n  ".join(["These change the training, and have no value:", *lines[:30]]))
 
     def known_value(self, entry: Entry, row: Row | None) -> Any:
-        """Its own, unless that is blank, Hydra's `???`, a `${...}` that the recipe lacks, or a template's WORD."""
+        """Its own, unless that is blank or in doubt: Hydra's `???`, an open `${...}`, or a template's WORD."""
         value = entry.value
-        is_placeholder = row and row.kind in (int, float, bool) and isinstance(value, str) and value.isupper()
-        is_unknown = value == "???" or "${" in str(value) or (is_placeholder and not is_open(value))
-        if not row or row.status != "mapped" or value is None or not (is_unknown or is_blank(value)):
+        if not row or row.status != "mapped" or value is None:
             return value
         targets = row.text.split()
-        if PATHS & {*targets} and not is_blank(value):
+        is_path = bool(PATHS & {*targets}) and row.kind is not bool
+        is_placeholder = row.kind in (int, float, bool) and isinstance(value, str) and value.isupper()
+        is_unknown = value == "???" or "${" in str(value) or (is_placeholder and not is_open(value))
+        if not (entry.doubt or is_unknown or is_blank(value) or (is_path and value is True)):
+            return value
+        if is_path and is_unknown and not (is_blank(value) or lacks_weight(value)):
+            if entry.doubt:
+                self.warn(f"{entry.key} at {entry.place}: {entry.doubt}")
             return value  # the rest of the path still tells what it was
         if row.text in self.flags and not (row.kind or row.convert):
             return scalar(str(self.flags[row.text]))
         needed = [ours for ours in targets if ours not in self.flags and ASKED.get(ours) not in self.flags]
         flags = " and ".join(dict.fromkeys(f"--config.{ASKED.get(ours, ours)}" for ours in needed))
-        advice = f"Give {flags}." if flags else "Write its value there."
-        if not (targets and all(map(self.can_do_without, needed))):
-            self.missing += [f"{entry}: {advice}"] if is_unknown else []
+        advice = entry.doubt or (f"Give {flags}." if flags else "Write its value there.")
+        if (is_path and not lacks_weight(value)) or (targets and all(map(self.can_do_without, needed))):
+            if needed and (is_unknown or needed[0].startswith("data.")):
+                self.warn(f"{entry.key} at {entry.place} has no value yet, so it is left out. {advice}")
+            return None
+        if not (entry.doubt or is_unknown):
             return value
-        if needed and (is_unknown or needed[0].startswith("data.")):
-            self.warn(f"{entry} has no value yet, so it is left out. {advice}")
+        if not entry.doubt:
+            self.missing.setdefault(advice, []).append(str(entry))
+        elif not is_named(entry.key, self.waived):
+            self.missing.setdefault(advice, []).append(f"{entry.key} at {entry.place} ({flags or 'no --config flag'})")
         return None
 
     def can_do_without(self, ours: str) -> bool:
-        if ours in ("train.micro_batch", "batch.accumulation_steps", "batch.replicas"):
-            rows = filter(None, map(self.framework.row, self.names))
-            return "train.global_batch" in (*self.flags, *(row.text for row in rows))
-        return ours in (*PATHS, "batch.devices") or resume_kind(ours) in ("silent", "harmless")
+        if ours in MAKE_THE_BATCH:
+            return self.has_batch
+        return ours not in PATHS and (ours == "batch.devices" or resume_kind(ours) in ("silent", "harmless"))
 
     def first_note(self, name: str, entry: Entry, row: Row | None) -> Note:
         if row is None:

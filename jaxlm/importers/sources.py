@@ -1,5 +1,6 @@
 """Tells from its content which framework a source belongs to, and translates each framework's sources."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from jaxlm.config.objectives import objective_spec
 from jaxlm.hf.config import read_config
 from jaxlm.importers.frameworks.deepspeed import DEEPSPEED
 from jaxlm.importers.frameworks.graphcore import GRAPHCORE
-from jaxlm.importers.frameworks.megatron import MEGATRON
+from jaxlm.importers.frameworks.megatron import MEGATRON, leave_to_deepspeed
 from jaxlm.importers.frameworks.nemo import NEMO
 from jaxlm.importers.frameworks.neox import NEOX
 from jaxlm.importers.frameworks.staged import STAGED
@@ -67,6 +68,15 @@ def hydra_defaults(file: Path, section: Section, waived: Collection[str]) -> Acc
     return Account(keys=[Note("defaults", "unsupported", reason, place, blocks=True)])
 
 
+def take_variables(found: list[Entry], text: str) -> Account:
+    """Takes out the top-level keys that no framework has, and that are there for others' `${...}`."""
+    used = set(re.findall(r"\$\{(\w+)\}", text))
+    variables = {entry.key: entry for entry in found if entry.key in used}
+    variables = {key: x for key, x in variables.items() if not any(each.row(each.rename(key)) for each in FRAMEWORKS)}
+    found[:] = [entry for entry in found if entry.key not in variables]
+    return Account(keys=[Note(key, "no_effect", "It fills in other keys.", x.place) for key, x in variables.items()])
+
+
 def known_share(framework: Framework, found: Sequence[Entry]) -> float:
     return sum(framework.row(framework.rename(plain_key(entry.key))) is not None for entry in found) / len(found)
 
@@ -96,6 +106,18 @@ def read_hugging_face(source: str, file: Path, section: Section) -> Account:
     return account
 
 
+def translate(
+    grouped: Mapping[Framework, list[Entry]], flags: Mapping[str, Any], waived: Collection[str]
+) -> list[Account]:
+    rows = [each.row(each.rename(plain_key(entry.key))) for each, found in grouped.items() for entry in found]
+    has_batch = "train.global_batch" in (*flags, *(row.text for row in rows if row))
+    recipes = {each: Recipe(each, found, flags, waived, has_batch) for each, found in grouped.items()}
+    accounts = [recipe.translate() for recipe in recipes.values()]
+    if MEGATRON in recipes:
+        leave_to_deepspeed(recipes[MEGATRON], recipes.get(DEEPSPEED))
+    return accounts
+
+
 def read_sources(
     sources: Sequence[str],
     recipe: str | None,
@@ -113,7 +135,7 @@ def read_sources(
         file = locate(source)
         text = text_of(file)
         if is_script(file, text):
-            script = Script(file, text, env or {}, flags, waived)
+            script = Script(file, text, env or {}, waived)
             scripts.append(script.account)
             grouped.setdefault(MEGATRON, []).extend(script.arguments)
             if script.deepspeed and script.deepspeed_file not in {Path(s).resolve() for s in sources if s != source}:
@@ -127,6 +149,7 @@ def read_sources(
             lists.append(hydra_defaults(file, section, waived))
         chosen = named_recipe(file, section, recipe)
         found = interpolate(list(entries(file, chosen or section)))
+        lists.append(take_variables(found, text))
         has_recipes = has_recipes or bool(chosen)
         if not 0 < len(found) <= MOST_KEYS:
             raise DataError(f"{file} has {len(found):,} keys, and a recipe has from 1 to {MOST_KEYS:,}.")
@@ -144,5 +167,4 @@ def read_sources(
         # A part of a recipe, such as its paths, goes with the rest of it if it can.
         shares = {framework: known_share(framework, found) for framework in (*grouped, *FRAMEWORKS)}
         grouped.setdefault(max(shares, key=shares.__getitem__), []).extend(found)
-    accounts += [Recipe(framework, found, flags).translate() for framework, found in grouped.items()]
-    return accounts + scripts + lists
+    return accounts + translate(grouped, flags, waived) + scripts + lists

@@ -24,7 +24,12 @@ ABSENT = "jaxlm does not have it."
 # Forks add keys of their own. These names are comments, or about reports, checkpoints and evaluation.
 HARMLESS = (
     r"(?i)(^|[._])(wandb|tensorboard|mlflow|comet|neptune|s3|logging|logger|profil(e|er|ing)|slurm)([._]|$)"
-    r"|(^|\.)(log|save|eval)_\w+$|(log|output|cache|save)_dir$|(^|\.)_*(comment|remark|note|description)s?\d*_*$"
+    r"|(^|\.)(log|save|eval)_\w+$|(log|output|cache|save)_dir$|(^|[._])(comment|remark|note|description)s?\d*_*$"
+)
+# Whatever else such a name holds, it may set the mathematics, or the weights to start from.
+TRAINS = (
+    r"(drop(out)?|_lr|decay|coeff?|clip)$|^(clamp|freeze|quantize|teacher|from)_"
+    r"|^(init|initial|finetune|start|base)_(from_)?(checkpoint|ckpt)"
 )
 
 
@@ -82,8 +87,11 @@ class Framework:
     def row(self, name: str) -> Row | None:
         """An exact name wins over a pattern, and an earlier pattern over a later one."""
         name = re.sub(r"\.\d+\.", ".N.", name)
-        wild = (row for each, row in self.rows.items() if "*" in each and fnmatchcase(name, each))
-        return self.rows.get(name) or next(wild, None)
+        patterns = (each for each in self.rows if "*" in each and fnmatchcase(name, each))
+        found = name if name in self.rows else next(patterns, "")
+        if found.startswith("*") and self.rows[found].status == "no_effect" and re.search(TRAINS, name):
+            return None
+        return self.rows.get(found)
 
 
 def positive(value: Any) -> Any:

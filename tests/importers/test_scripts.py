@@ -16,7 +16,7 @@ LAUNCH = f"torchrun pretrain_gpt.py {FLAGS}"
 
 
 def arguments(folder, text, **env):
-    script = Script(folder / "train.sh", text, env, {}, ())
+    script = Script(folder / "train.sh", text, env)
     return {entry.key: entry.value for entry in script.arguments}, " ".join(script.account.warnings)
 
 
@@ -132,13 +132,13 @@ def test_unknown_paths_launcher_settings_and_logging_never_block(tmp_path):
         (f"A=1\nif true; then\n{LAUNCH}", "line 2 has shell syntax"),
         (f'A=1\nB="open\n{LAUNCH}', "line 2 has shell syntax"),
         (f"N=0; for ((i = 0; i < $1; i++)); do let N++; done; {LAUNCH} --seed $N", "--env 1="),
-        ("python train.py model.layers=2", "launches no training"),
+        ("#!/bin/sh\npython train.py model.layers=2", "launches no training"),
     ],
     ids=range(11),
 )
 def test_an_ambiguous_script_is_refused_with_the_cause(script, message, tmp_path):
-    with pytest.raises((ConfigError, DataError), match=message):
-        arguments(tmp_path, script)
+    status, error, _ = of_text(tmp_path, script)
+    assert status == 2 and message in error
 
 
 def test_launches_that_differ_in_nothing_that_matters_are_one(tmp_path):

@@ -61,12 +61,11 @@ def test_generated_scripts_give_the_words_that_bash_gives(seeds, folder):
     "seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.long)], ids=["few", "many"]
 )
 def test_a_flag_that_is_taken_as_known_is_what_bash_gives_on_every_branch(seeds, folder):
-    names = ("num_layers", "swiglu", "bf16", "seed", "lr")
     for seed in seeds:
         runs = [" ".join(both_readings(folder, undecided(seed), U=value)[1]) for value in "12"]
-        script = Script(folder / "train.sh", (folder / "train.sh").read_text(), {}, {}, names)
-        unknown = {note.key for note in script.account.keys}
-        known = {entry.key: str(entry.value) for entry in script.arguments if entry.key != "script"}
+        script = Script(folder / "train.sh", (folder / "train.sh").read_text(), {})
+        unknown = {"script", *(entry.key for entry in script.arguments if entry.doubt)}
+        known = {entry.key: str(entry.value) for entry in script.arguments if entry.key not in unknown}
         for run in runs:
             flags = {key: value or "True" for key, value in re.findall(r"(--\S+) ?([\d.]*)", run)}
             assert known == {key: value for key, value in flags.items() if key not in unknown}, undecided(seed)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlm.importers.recipe import Recipe
+from jaxlm.importers.recipe import Recipe, is_blank
 from jaxlm.importers.table import positive
 
 BERT_LOWER = "google-bert/bert-base-uncased"
@@ -40,6 +40,8 @@ def vocabulary(r: Recipe, kind: str, path_key: str, tensor_key: str) -> None:
         padded = -(-tokens // multiple) * multiple
         remark = f"It is {name}'s, padded to a multiple of {multiple}."
         r.set("model.vocab_size", padded, "vocab_size", "make_vocab_size_divisible_by", remark=remark)
+        if tensor_key in r.notes and tensor_key not in r:
+            r.warn(f"{tensor_key} is not known, so the vocabulary is padded as if it were 1: to {padded:,}.")
         if not (stated or is_named):
             r.warn("The recipe names no tokenizer, so the vocabulary is GPT-2's. Or give --config.model.vocab_size.")
     elif "data.tokenizer" not in r.flags:
@@ -47,11 +49,15 @@ def vocabulary(r: Recipe, kind: str, path_key: str, tensor_key: str) -> None:
 
 
 def blend(r: Recipe, paths: Sequence[Any], weights: Sequence[Any] | None, *names: str, held_out: bool = False) -> None:
-    totals = dict.fromkeys(map(str, paths), 0.0)  # a path that comes twice gets both weights
+    totals = dict[str, float]()  # a path that comes twice gets both weights
     for path, weight in zip(paths, weights or [1] * len(paths), strict=True):
-        totals[str(path)] += float(weight)
-    if len(totals) == 1:
-        return r.set("data.eval" if held_out else "data.train", str(paths[0]), names[0])
+        if not is_blank(path):
+            totals[str(path)] = totals.get(str(path), 0.0) + float(weight)
+    single = "data.eval" if held_out else "data.train"
+    if any(map(is_blank, paths)) and single not in r.flags:
+        r.warn(f"{r.entries[names[0]]} has blank paths, which are left out. Fill them in, or give --config.{single}.")
+    if len(totals) < 2:
+        return r.set(single, next(iter(totals)), names[0]) if totals else None
     stems = {path: path.rstrip("/").rpartition("/")[2] for path in totals}
     labels = stems if len({*stems.values()}) == len(stems) else {path: f"source_{i}" for i, path in enumerate(stems)}
     sources = [dict(name=labels[path], path=path) | ({} if held_out else {"weight": x}) for path, x in totals.items()]

@@ -18,7 +18,9 @@ WITH_ENABLED = "It matters only with its section's `enabled`."
 STAYS = "Parameters stay on the device. That changes the memory, and not the result."
 SECTIONS_OFF = "amp progressive_layer_drop curriculum_learning data_efficiency elasticity eigenvalue quantize_training"
 # DeepSpeed passes over a key that it does not know. One with these words may be a slip, or be read by the script.
-NOT_OF_TRAINING = r"^(?!.*(optimizer\.|sched|fp16|bf16|grad|batch|lr|learning|decay|warmup|epoch|step|dropout|seed))"
+NOT_OF_TRAINING = (
+    r"^(?!.*(optimizer\.|sched|fp16|bf16|grad|clip|norm|batch|lr|learning|decay|warmup|epoch|step|dropout|seed))"
+)
 
 
 def under(prefix: str, names: str) -> str:

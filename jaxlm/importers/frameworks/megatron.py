@@ -9,7 +9,7 @@ from typing import Any
 from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, RETRIEVAL
 from jaxlm.config.schema import Config
 from jaxlm.importers.frameworks.common import blend, starting_weights, vocabulary
-from jaxlm.importers.frameworks.megatron_keys import OTHER_NAMES, SECTIONS, TABLE
+from jaxlm.importers.frameworks.megatron_keys import DATA_LISTS, OTHER_NAMES, SECTIONS, TABLE
 from jaxlm.importers.recipe import Recipe
 from jaxlm.importers.table import Framework, positive
 
@@ -248,15 +248,42 @@ def data(r: Recipe, task: str) -> None:
         vocabulary(r, kind, "tokenizer_model", "tensor_model_parallel_size")
     if r["mock_data"] or r["data_impl"] == "mock":
         return r.set("data.train", "synthetic", "mock_data" if r["mock_data"] else "data_impl")
-    if "split" in r or "data_path" in r.notes:
+    if ("split" in r or "data_path" in r.notes) and "train_weighted_split_paths" not in r:
         r.set("data.split", ",".join(re.findall(r"[^\s,]+", " ".join(map(str, r["split"])))), "split")
     for name in filter(r.first_given, ("data_path", "train_data_path", "valid_data_path")):
         words = r[name][0].split() if len(r[name]) == 1 and re.match(r"[\d.]+ ", str(r[name][0])) else r[name]
         is_weighted = len(words) > 1 and re.fullmatch(r"[\d.e-]+", str(words[0]))
         paths, weights = (words[1::2], [float(x) for x in words[::2]]) if is_weighted else (words, None)
+        if all(isinstance(word, int | float) for word in words):  # empty variables have left only the weights
+            paths, weights = [""], None
         blend(r, paths, weights, name, held_out=name == "valid_data_path")
         if len(paths) > 1 and not weights and name != "valid_data_path":
             r.warn(f"Megatron weighs the paths of {name} by their sizes, which are not stated. Set the weights.")
+    if "train_weighted_split_paths" in r:
+        weighted_splits(r)
+    if not {"data.train", "data.mixture"} & {*r.account.values, *r.flags}:
+        for name in filter(r.__contains__, DATA_LISTS.split()):
+            r.warn(
+                f"{r.entries[name]} lists the data, and is not read. So there is none yet. Give --config.data.train."
+            )
+
+
+def weighted_splits(r: Recipe) -> None:
+    """BigScience's `NAME: WEIGHT START:END PATH, ...`, where each source has its own range of documents."""
+    names = ("train_weighted_split_paths", "valid_weighted_split_paths")
+    train, valid = (re.findall(r'(\S+) +([\d.]+):([\d.]+) +([^\s,"]+)', r[name] or "") for name in names)
+    if not train:
+        return r.warn(f"{r.entries[names[0]]} lists no data that can be read. Give --config.data.train.")
+    blend(r, [path for *_, path in train], [weight.rpartition(":")[2] for weight, *_ in train], names[0])
+    ranges, held_out = ({(float(start), float(end)) for _, start, end, _ in each} for each in (train, valid))
+    start, end = min(ranges)
+    if start or len(ranges) > 1:
+        r.refuse(names[0], "jaxlm trains on the same share of each source, from its start: see data.split.")
+    elif end < 1:
+        last = max([end, *(stop for begin, stop in held_out if begin == end)])
+        r.set("data.split", ",".join(f"{share:g}" for share in (end, last - end, 1 - last)), *names)
+    if held_out == {(0, 1)}:
+        blend(r, [path for *_, path in valid], None, names[1], held_out=True)
 
 
 def checkpoints(r: Recipe) -> None:
@@ -270,13 +297,17 @@ def checkpoints(r: Recipe) -> None:
         r.set("checkpoint.keep", 1 if "save_retain_interval" in r else None, "checkpoints_at_percent")
     afresh = r.first_given("finetune", "no_load_optim", "reset_iteration") or ("" if r["load_optim"] else "load_optim")
     if r["use_checkpoint_args"] and not {"model.layers", "train.init_from"} & {*r.account.values, *r.flags}:
-        r.refuse("use_checkpoint_args", "The model's shape is in the checkpoint. Give --config.train.init_from.")
+        afresh = "use_checkpoint_args"
+        if not r["load"]:
+            r.refuse(afresh, "The model's shape is in a checkpoint. Give --config.train.init_from.")
     if name := r.first_given("pretrained_checkpoint", "ict_load", "bert_load", "download"):
         starting_weights(r, name)
     elif r["load"] and (afresh or r["prevent_random_weights"]):
         return starting_weights(r, "load", afresh)
     elif r["prevent_random_weights"] and "train.init_from" not in r.flags:
         r.refuse("prevent_random_weights", "The recipe names no weights to start from. Give --config.train.init_from.")
+    elif r["load"] and r["load"] != str(r["save"]) and "train.init_from" not in r.flags:
+        r.warn(f"{r.entries['load']} is not where it saves. To start from those weights, set train.init_from.")
     r.ignore("A run resumes from its --workdir.", "load")
 
 
@@ -296,6 +327,24 @@ def monitoring(r: Recipe) -> None:
     elif profiler := r.first_given("nsys_profile_steps", "torch_profile_steps", "mem_profile_steps"):
         r.set("trace.start", 10)
         r.set("trace.steps", r[profiler], profiler)
+
+
+def leave_to_deepspeed(r: Recipe, config: Recipe | None) -> None:
+    """Megatron-DeepSpeed hands over a bare optimizer. DeepSpeed clips, scales and shards by its own config."""
+    if "deepspeed_config" not in r:
+        return
+    if not config:
+        r.warn(
+            f"{r.entries['deepspeed_config']} is not read. DeepSpeed takes the clip, the loss scale and the ZeRO stage "
+            "from it, and here they are the flags'. Give that file as a second source."
+        )
+        return
+    if "clip_grad" in r and "gradient_clipping" not in config:
+        r.warn(f"{r.entries['clip_grad']} has no effect under DeepSpeed. For that clip, set optimizer.clip_norm.")
+    r.ignore("That config is imported too.", "deepspeed_config")
+    for key in list(r.account.values):
+        if key.startswith(("optimizer.clip_norm", "precision.loss_scale.", "mesh.zero")):
+            r.account.drop(key, "DeepSpeed takes this from its config, which is imported too.")
 
 
 def derive(r: Recipe) -> None:

@@ -12,7 +12,8 @@ ADAMS = "adam adamw fusedadamw fused_adam distributed_adam distributed_fused_ada
 OPTIMIZERS = dict.fromkeys(ADAMS.split(), "adamw") | {"sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
 BIASES = "model.mlp_bias model.attention_out_bias model.qkv_bias"
 MLP = "model.activation model.gated_mlp"
-ELSEWHERE = "jaxlm does not read this list of the data. Give --config.data.train, or set data.mixture."
+DATA_LISTS = "data_args_path per_split_data_args_path data_file_list train_weighted_split_paths_path"
+ELSEWHERE = "Such a list is read only from a script's folder. Give --config.data.train, or set data.mixture."
 
 MODEL = {
     "script": into("objective", str),
@@ -23,7 +24,7 @@ MODEL = {
     "ffn_hidden_size moe_ffn_hidden_size": into("model.mlp_width", int),
     "ffn_hidden_size_multiplier": into("model.mlp_width", float, 4),
     "num_query_groups": into("model.kv_heads", int),
-    "num_key_value_heads": to("model.kv_heads"),
+    "num_key_value_heads num_attention_heads_kv num_kv_heads": to("model.kv_heads"),
     "group_query_attention": into("model.kv_heads", bool),
     "attention_type": into("model.kv_heads", str),
     "max_position_embeddings": to("model.max_positions"),
@@ -38,7 +39,7 @@ MODEL = {
     "rope_scaling_factor": into("model.rope_scaling.factor", float, 8.0),
     "window_size": into("model.sliding_window", list),
     "normalization norm_type": to("model.norm", "layernorm", NORMS),
-    "RMSNorm": switch("model.norm", "rms"),
+    "RMSNorm use_rms_norm": switch("model.norm", "rms"),
     "layernorm_epsilon norm_epsilon": to("model.norm_eps", 1e-5),
     "layernorm_zero_centered_gamma apply_layernorm_1p": idle("It stores each gain less 1, and gains are not decayed."),
     "use_extra_norm": to("model.branch_norm", remark=OURS),
@@ -53,7 +54,7 @@ MODEL = {
     "disable_bias_linear": into(BIASES, bool),
     "add_qkv_bias qkv_bias": into("model.qkv_bias", bool),
     "untie_embeddings_and_output_weights": to("model.tie_embeddings", False, {True: False, False: True}),
-    "causal_lm": switch("model.tie_embeddings", False),
+    "causal_lm no_tie_embed_logits": switch("model.tie_embeddings", False),
     "use_z_loss": switch("model.z_loss", 1e-4),
     "vocab_size padded_vocab_size": into("model.vocab_size", int),
     "make_vocab_size_divisible_by": into("model.vocab_size", int, 128),
@@ -87,6 +88,8 @@ MODEL = {
     "rotary_interleaved": idle("It orders a head's dimensions differently, which trains the same model."),
     "rotary_seq_len_interpolation_factor rotary_scaling_factor": only(1),
     "rope_type softmax_type": only("rope", "vanilla"),
+    "model_name": only("gpt", "llama", "llama2", "codellama", reason="It chooses a model that the flags do not state."),
+    "scalar_loss_mask error_injection_rate": only(),
     "dataset train_mode": only("MMAP", "LLama-Pretrain-Idxmap", "pretrain"),
     "decoder_num_layers decoder_seq_length *_split_rank": only(reason="jaxlm has no encoder-decoder model."),
     "hybrid_*_pattern hybrid_*_ratio": only(reason="A model with Mamba's layers is not a transformer."),
@@ -165,7 +168,9 @@ RUN = {
     "seq_length": into("data.seq_len", int),
     "data_path train_data_path": into("data.train data.mixture", list),
     "valid_data_path": into("data.eval data.eval_sets", list),
-    "*data_args_path *_weighted_split_paths* data_file_list": only(reason=ELSEWHERE, blocks=False),
+    "train_weighted_split_paths": into("data.train data.mixture", str),
+    "valid_weighted_split_paths": into("data.eval data.eval_sets", str),
+    f"{DATA_LISTS} *_weighted_split_paths*": only(reason=ELSEWHERE, blocks=False),
     "mock_data": into("data.train", bool),
     "split": into("data.split", list, ["969,30,1"]),
     "tokenizer_type tokenizer_model vocab_file": into("data.tokenizer", str),
@@ -206,7 +211,7 @@ RUN = {
     "recompute_num_layers activations_checkpoint_num_layers": to("train.remat_layers", None, lambda count: count or 1),
     "zero_stage": into("mesh.zero", int),
     "deepspeed": into("", bool),
-    "deepspeed_config": only(reason="It names a file with more of the recipe. Import that too, and waive this."),
+    "deepspeed_config": only(reason="It names a file with more of the recipe. Import that too.", blocks=False),
     "no_fp8_wgrad": switch("precision.fp8_scaling.weight_gradients", False),
     "cpu_offloading": to("train.offload_activations"),
     "optimizer_cpu_offload": to("train.offload_optimizer"),
@@ -270,18 +275,22 @@ IDLE = {
     "enable_experimental pipeline_parallel hierarchical_context_* pp_partition_method cpu_*adam cpu_optimizer "
     "zero_reduce_scatter moe_expert_model_parallelism muon_use_syrk keep_fp8_* reuse_grad_buf_* *_stream symmetric_* "
     "scattered_embeddings remote_device use_fast_softmax batch_invariant_* mlp_chunks_* *ds_sequence_parallel* "
-    "*tiled_linear tile_factor split_transformers suggested_communication_* *_param_layout": idle(table.SPEED),
+    "*tiled_linear tile_factor split_transformers suggested_communication_* *_param_layout *zero_bubble* *_zb_* "
+    "context_parallel_algo encoder_*_parallel_size store_param_remainders cache_fp8_* memory_optimized_mlp mlp_impl "
+    "use_te use_ascend_* disable_parameter_transpose_cache *optimizer_post_validation": idle(table.SPEED),
     "*num_workers data_tmpdir *cache_path data_impl *mmap* dataloader_type *_cache_load *_dataloader *_surplus "
-    "preload_training_data *_builder_threads *_msc max_padding_length *ambiguous_pad*": idle(table.LOADING),
+    "preload_training_data *_builder_threads *_msc max_padding_length *ambiguous_pad* "
+    "renormalize_blend_weights multiprocessing_context per_dataset_sequences_path dataloader_save": idle(table.LOADING),
     "*ckpt* *checkpoint* save_* load_rng load_tag cp_cmd upload_script use_tensorizer verify_integrity replication* "
     "*persistent_* distrib_optim_* most_recent_k load_lr_state override_max_pos_embeddings": idle(table.SAVING),
     "log_* *_log *_log_* *_logs* *logg* *tensorboard* wandb_* *timer* *timing* *profil* *straggler* *recorder* otel_* "
     "app_tag_* codecarbon_* check_* verbose* record_* memory_snapshot_path nvtx_* moe_routing_trace_* rerun_mode "
     "dump_* *_validation* validation_set_names eval_*batch_size start_eval_at_iter barrier_with_* test_data_path "
-    "clamp_seq_len METRICS": idle(table.LOGS),
+    "clamp_seq_len METRICS metrics error_injection_type result_rejected_* *_check_* verify_grad_* trace_dir "
+    "measure_* *workload_inspector*": idle(table.LOGS),
     "distributed_* local_rank node_rank master_* rdzv_* pg_init_parallel adlr_* inprocess_* *ft_package *ft_timeouts "
     "ft_num_* kill_switch_* exit_signal* gpu_sniff_* job_name use_mpi hydra.* env.* ENV_VARS.* TEST_TYPE LAUNCHER "
-    "MODE *_SCRIPT test_mode": idle(table.LAUNCH),
+    "MODE *_SCRIPT test_mode trigger_path": idle(table.LAUNCH),
     "inference_* max_tokens_to_oom flash_decode *_prefill": idle(table.INFERENCE),
 }
 TABLE = MODEL | ENCODERS | OPTIMIZER | RUN | IDLE

@@ -10,6 +10,7 @@ from jaxlm.importers.table import Framework, idle, into, only, positive, to
 
 PRECISIONS = {"bf16": "bfloat16", "16": "float16", "32": "float32", "fp16": "float16", "fp32": "float32"}
 PRECISIONS |= {f"{name}-{suffix}": kind for name, kind in PRECISIONS.items() for suffix in ("mixed", "true")}
+NEURON_PRECISIONS = {"mixed_precision": "bfloat16", "autocast": "bfloat16", "fp32": "float32"}
 SCHEDULES = {"CosineAnnealing": "cosine", "WarmupAnnealing": "linear", "WarmupPolicy": "constant"}
 DEFAULTS = dict(clip_grad=0, weight_decay=0.0, sgd_momentum=0.0, lr_decay_style="constant", log_interval=50)
 DEFAULTS |= dict(eval_iters=1.0, wandb_logging=False)
@@ -24,6 +25,8 @@ NAMES = {
     "exp_manager.create_wandb_logger": "wandb_logging",
     "restore_from_path": "pretrained_checkpoint",
     "restore_from_ckpt": "pretrained_checkpoint",
+    "resume_from_checkpoint": "load",
+    "exp_manager.resume_from_checkpoint": "load",
     "activation": "activation_func",
     "bias": "add_bias_linear",
     "has_bias": "add_bias_linear",
@@ -62,11 +65,15 @@ def minutes(time: str) -> float:
 
 OWN = {
     "trainer.precision": to("precision.compute", None, PRECISIONS),
+    "precision.type": to("precision.compute", None, NEURON_PRECISIONS, "It is AWS Neuron's."),
+    "model_source": only("megatron"),
     "trainer.max_time": to("stop.minutes", None, minutes),
     "trainer.accumulate_grad_batches": only(1, reason="NeMo's Megatron models accumulate by global_batch_size."),
-    "trainer.max_epochs precision fim.*": idle("Another key says whether it applies."),
+    "trainer.max_epochs precision precision.* fim.*": idle("Another key says whether it applies."),
     "exp_manager.checkpoint_callback_params.save_top_k": to("checkpoint.keep", None, positive, "Ours are the newest."),
     "exp_manager.create_tensorboard_logger": to("trackers.tensorboard"),
+    "exp_manager.ema.enable": only(reason="Set optimizer.ema_decay, and waive this."),
+    "exp_manager.create_early_stopping_callback": only(reason="Set stop.when, and waive this."),
     "share_embeddings_and_output_weights": to("model.tie_embeddings"),
     "optimizer": to("optimizer.name", "adamw", megatron_keys.OPTIMIZERS | {"adam": "adam"}, "adam has coupled L2."),
     "optim.betas": into("optimizer.beta1 optimizer.beta2", list, [0.9, 0.999]),
@@ -82,17 +89,19 @@ OWN = {
     "pre_process post_process normalize_attention_scores shuffle_documents add_pooler add_lm_head": only(True),
     "ffn_dropout headscale add_fim mcore_customization_config.* drop_layers reset_lr* fine_tuning chat *_ds.*": only(),
     "megatron_amp_O2 mcore_bert megatron_legacy *allreduce* *bucket* gc_interval use_emha fp8_params env_vars.* "
-    "optim.dtype optim.capturable optim.lock_timeout trainer.benchmark *with_zero zero_use_*": idle(table.SPEED),
+    "optim.dtype optim.capturable optim.lock_timeout trainer.benchmark *with_zero zero_use_* zero1": idle(table.SPEED),
     "skip_warmup index_mapping_dir validation_drop_last no_seqlen_plus_one_input_tokens exchange_indices_* delay_* "
     "pad_samples_to_global_batch_size legacy_dataset data_cache_*": idle(table.LOADING),
     "exp_manager.* convert_to_hf output_dir": idle(table.SAVING),
     "trainer.enable_* trainer.*_val_* *test_batches data_prefix.test *_instrumentation": idle(table.LOGS),
-    "run.* name defaults trainer.accelerator trainer.*sampler*": idle(table.LAUNCH),
+    "run.* name defaults trainer.accelerator trainer.*sampler* neuron_* compiler_* *inflight_requests": idle(
+        table.LAUNCH
+    ),
 }
 
 
 def rename(key: str) -> str:
-    name = re.sub(r"^(model\.)?(data\.)?", "", key)
+    name = re.sub(r"^(model\.|distributed_strategy\.)?(data\.)?", "", key)
     return NAMES.get(name, name.replace("exp_manager.wandb_logger_kwargs.", "wandb_"))
 
 
@@ -144,7 +153,7 @@ def derive(r: Recipe) -> None:
         r.set("data.seq_len", r["encoder_seq_length"], "encoder_seq_length")
     elif r["encoder_seq_length"] not in (None, r["seq_length"]):
         r.warn(f"{r.entries['seq_length']} is taken as the length, and {r.entries['encoder_seq_length']} differs.")
-    r.set("checkpoint.every", r.account.values["eval.every"] or 1000, "eval_interval")
+    r.set("checkpoint.every", r["eval_interval"] if type(r["eval_interval"]) is int else 1000, "eval_interval")
 
 
 NEMO = Framework("NeMo", megatron_keys.TABLE | OWN, derive, rename, defaults=DEFAULTS)

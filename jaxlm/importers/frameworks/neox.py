@@ -104,7 +104,7 @@ TABLE = deepspeed.ENGINE | {
     "finetune": into("train.init_from", bool),
     "eval_interval": into("eval.every", int, 1000),
     "eval_iters": into("eval.batches eval.every", int, 100, "0 means no evaluation."),
-    "exit_interval": to("stop.every"),
+    "exit_interval": to("stop.every", None, positive),
     "log_interval": to("train.log_every", 100),
     "log_param_norm": to("stats.weights"),
     "log_grad_norm": to("stats.gradients"),

@@ -1,20 +1,17 @@
-"""From a script to the keys that it gives to the training, and what becomes of those that cannot be known."""
+"""From a script to the keys that it gives to the training, each with its doubt if it cannot be known."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from jaxlm.base.account import Account, Note
 from jaxlm.base.errors import ConfigError, DataError
-from jaxlm.config.schema.implications import resume_kind
-from jaxlm.importers.frameworks.deepspeed import DEEPSPEED
 from jaxlm.importers.frameworks.megatron import MEGATRON
 from jaxlm.importers.reading import Entry, entries, parse_recipe, plain_key, scalar
+from jaxlm.importers.recipe import is_named
 from jaxlm.importers.shell.commands import SIGN, Launch
 from jaxlm.importers.shell.interpreter import Shell
 from jaxlm.importers.shell.marks import PLACE, UNKNOWN, Jump, Limit, Unknown, first_unknown, plain
-from jaxlm.importers.table import Framework, Row
 
 HOLDS_FLAGS = re.compile(r"(?i)(ARGS?|OPTS|OPTIONS|FLAGS|PARAMS|EXTRA)\}")
 GPU_FLAGS = dict(nproc_per_node="nproc_per_node", num_gpus="nproc_per_node", nnodes="nnodes", num_nodes="nnodes")
@@ -22,13 +19,12 @@ SLURM = {  # what #SBATCH asks for, and the variables that Slurm then sets
     r"(?:--nodes|-N)[= ]*": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     r"(?:--gres[= ]+gpu:|--gpus-per-node[= ]+)(?:[a-zA-Z][\w-]*:)?": ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
 }
-PATHS = {"data.train", "data.eval", "data.tokenizer", "train.init_from", "data.cloze.titles"}
-MAKE_THE_BATCH = ("train.micro_batch", "batch.accumulation_steps", "mesh.tensor", "mesh.pipeline", "mesh.context")
-# A key of DeepSpeed's, and the flags that Megatron then leaves to it.
-TAKES_OVER = {
-    "fp16.loss_scale": ("loss_scale", "initial_loss_scale", "loss_scale_window", "hysteresis", "min_loss_scale"),
-    "gradient_clipping": ("clip_grad",),
-    "zero_optimization.stage": ("zero_stage",),
+# A flag that names a file with a list of the data, and the flag that takes such a list itself.
+LISTS = {
+    "data_args_path": "data_path",
+    "data_file_list": "data_path",
+    "train_weighted_split_paths_path": "train_weighted_split_paths",
+    "valid_weighted_split_paths_path": "valid_weighted_split_paths",
 }
 
 
@@ -52,10 +48,6 @@ def kind_of(flag: str) -> type | None:
     return row.kind if row else None
 
 
-def targets_of(row: Row | None) -> list[str]:
-    return row.text.split() if row and row.status == "mapped" else []
-
-
 def typed(entry: Entry) -> Entry:
     """From its words. Quotes that reach the program by mistake are not part of the value."""
     words = [word.strip("'\"") for word in entry.value]
@@ -68,29 +60,21 @@ def typed(entry: Entry) -> Entry:
 class Script:
     """`arguments` has Megatron's flags, and `deepspeed` the keys of the config that they name."""
 
-    def __init__(
-        self, file: Path, text: str, env: Mapping[str, str], flags: Mapping[str, Any], waived: Collection[str]
-    ) -> None:
+    def __init__(self, file: Path, text: str, env: Mapping[str, str], waived: Collection[str] = ()) -> None:
         self.shell = Shell(file, slurm_variables(text) | dict(env))
         self.marks = self.shell.marks
-        self.flags = flags
-        self.waived = {plain_key(word) for word in waived}
         self.account = Account()
-        self.missing = dict[str, list[str]]()  # by an unknown's mark: the keys that it reaches
         try:
             found = self.common_flags(self.launches(text))
-            config = self.deepspeed_config(found)
+            self.read_data_lists(found)
+            config = [] if is_named("deepspeed_config", waived) else self.deepspeed_config(found)
         except Limit as error:
             raise DataError(f"{self.shell.place} takes the script past the limit of {error}.") from None
         except RecursionError:
             raise DataError(f"{self.shell.place} nests branches or brackets past the limit of the stack.") from None
-        batches = {"global_batch_size", "train_batch_size", "train.global_batch"}
-        self.has_batch = bool(batches & {*found, *flags, *(entry.key for entry in config)})
-        self.arguments = list(self.known([typed(entry) for entry in found.values()], MEGATRON))
-        self.deepspeed = list(self.known(config, DEEPSPEED))
+        self.arguments = [self.without_marks(typed(entry)) for entry in found.values()]
+        self.deepspeed = [self.without_marks(entry) for entry in config]
         self.account.warnings = list(dict.fromkeys(self.shell.warnings))
-        if self.missing:
-            raise ConfigError(self.refusal())
 
     def launches(self, text: str) -> list[Launch]:
         shell = self.shell
@@ -159,11 +143,10 @@ class Script:
                 found[key] = Entry(f"--{key}{first_unknown(entry.key)}", entry.value[:1], entry.place)
         holes = list[str]()
         found |= {name_of(entry.key): entry for entry in self.grouped(words[start:], launch.place, holes)}
-        for mark in holes:
-            if {"num_layers", "encoder_num_layers"} & {*found}:
-                self.shell.warnings.append(f"{self.reason(mark)} Any flags in it are left out.{self.supply(mark)}")
-            else:
-                self.missing[mark] = ["the model's flags"]
+        if holes and not {"num_layers", "encoder_num_layers"} & {*found}:
+            doubts = " ".join(map(self.doubt, holes[:8]))
+            raise ConfigError(f"The launch at {launch.place} lacks the model's flags. {doubts}")
+        self.shell.warnings += [f"What {self.marks.shown(x)} holds is left out. {self.doubt(x)}" for x in holes]
         return found
 
     def common_flags(self, launches: Sequence[Launch]) -> dict[str, Entry]:
@@ -187,78 +170,51 @@ class Script:
             found[name_of(entry.key)] = entry._replace(value=[self.marks.mark(Unknown("${...}", why))])
         return found
 
+    def named_text(self, entry: Entry | None) -> str | None:
+        """Of the file that a flag names, if the script writes it or it is in the script's folder."""
+        return self.shell.read("".join(entry.value)) if entry and entry.value else None
+
+    def read_data_lists(self, found: dict[str, Entry]) -> None:
+        for name in (*LISTS, "per_split_data_args_path"):
+            text = plain(self.named_text(found.get(name)) or "")
+            if not text.strip() or first_unknown(text, found[name].key):
+                continue
+            entry = found.pop(name)
+            if name == "data_file_list":  # a weight, a path and a label on each line
+                text = " ".join(word.removesuffix(".bin") for line in text.splitlines() for word in line.split()[:2])
+            if name in LISTS:
+                lists = {LISTS[name]: text}
+            else:
+                splits = parse_recipe(Path(self.marks.shown("".join(entry.value))), text)
+                lists = {f"{split}_data_path": splits.get(split) or "" for split in ("train", "valid")}
+            for flag, value in lists.items():
+                words = list(map(str, value)) if isinstance(value, list) else str(value).split()
+                found[flag] = Entry(f"--{flag}".replace("_", "-"), words, entry.place)
+            self.account.keys.append(Note(entry.key, "no_effect", "The list in its file is imported.", entry.place))
+
     def deepspeed_config(self, found: dict[str, Entry]) -> list[Entry]:
-        entry = found.get("deepspeed_config")
-        if not entry or "deepspeed_config" in self.waived or not (text := self.shell.read("".join(entry.value))):
+        if not (text := self.named_text(found.get("deepspeed_config"))):
             return []
+        entry = found["deepspeed_config"]
         in_place_of_keys = re.search(rf"(^|[{{}},])\s*{UNKNOWN.pattern}", text)
         if mark := first_unknown(entry.key, in_place_of_keys[0] if in_place_of_keys else ""):
-            self.missing[mark] = [f"--deepspeed_config at {found.pop('deepspeed_config').place}"]
-            return []
+            raise ConfigError(f"The script does not settle --deepspeed_config at {entry.place}. {self.doubt(mark)}")
         file, _, line = self.marks.places.get(text[0], entry.place).rpartition(", line ")
         self.deepspeed_file = Path(file).resolve()
-        config = list(entries(Path(file), parse_recipe(Path(file), "\n" * (int(line) - 1) + plain(text))))
-        for name in ["deepspeed_config", *(name for each in config for name in TAKES_OVER.get(each.key, ()))]:
-            if flag := found.pop(name, None):
-                reason = "DeepSpeed's config, which is imported too, says this."
-                self.account.keys.append(Note(UNKNOWN.sub("", flag.key), "no_effect", reason, flag.place))
+        config = entries(Path(file), parse_recipe(Path(file), "\n" * (int(line) - 1) + plain(text)))
         return [each for each in config if each.key != "steps_per_print" or "log_interval" not in found]
 
-    def is_harmless(self, ours: str) -> bool:
-        if ours in MAKE_THE_BATCH:
-            return self.has_batch
-        return ours == "batch.devices" or resume_kind(ours) in ("silent", "harmless")
+    def without_marks(self, entry: Entry) -> Entry:
+        """A flag that may be absent has a mark in its name, and so its whole value is unknown."""
+        value = first_unknown(entry.key) or entry.value
+        values = value if isinstance(value, list) else [value]
+        mark = first_unknown(*map(str, values))
+        if not mark:
+            return entry
+        shown = [self.marks.shown(each) if isinstance(each, str) else each for each in values]
+        return Entry(UNKNOWN.sub("", entry.key), shown if len(shown) > 1 else shown[0], entry.place, self.doubt(mark))
 
-    def known(self, found: list[Entry], framework: Framework) -> Iterator[Entry]:
-        """Those that the framework's table can take. The rest are noted, or are missing."""
-        for entry in found:
-            row = framework.row(framework.rename(name_of(entry.key)))
-            key = UNKNOWN.sub("", entry.key)
-            values = entry.value if isinstance(entry.value, list) else [entry.value]
-            mark = first_unknown(entry.key, *map(str, values))
-            is_path = bool(row and row.kind is not bool and "type" not in key and PATHS & {*targets_of(row)})
-            lacks_weight = len(values) > 1 and any(value in self.marks.unknowns for value in map(str, values[::2]))
-            if is_path and entry.value in (True, ""):
-                self.account.keys.append(Note(key, "no_effect", "It is blank.", entry.place))
-            elif not mark:
-                yield entry
-            elif (is_path and not lacks_weight) or (key == entry.key and (not row or "deepspeed" in key)):
-                shown = [
-                    self.marks.shown(x) if isinstance(x, str) else x for x in (values if key == entry.key else [mark])
-                ]
-                if is_path and "branch" in self.reason(mark):
-                    self.shell.warnings.append(f"{self.reason(mark)} It reaches {key}.{self.supply(mark)}")
-                yield Entry(key, shown if len(shown) > 1 else shown[0], entry.place)
-            else:
-                self.account.keys.append(self.note(entry._replace(key=key), row, mark))
-
-    def note(self, entry: Entry, row: Row | None, mark: str) -> Note:
-        targets = targets_of(row)
-        if row and row.status == "no_effect":
-            return Note(entry.key, "no_effect", row.text, entry.place)
-        if targets and all(ours in self.flags for ours in targets):
-            return Note(entry.key, "no_effect", "A flag takes its place.", entry.place)
-        if (row and not row.blocks) or (targets and all(map(self.is_harmless, targets))):
-            return Note(entry.key, "no_effect", f"{self.reason(mark)} So it is left out.", entry.place)
-        if not self.waived & {plain_key(entry.key), *plain_key(entry.key).split(".")}:
-            ours = f" (--config.{targets[0]})" if len(targets) == 1 and not targets[0].startswith("batch.") else ""
-            self.missing.setdefault(mark, []).append(f"{entry.key} at {entry.place}{ours}")
-        return Note(entry.key, "unsupported", self.reason(mark), entry.place, blocks=True)
-
-    def reason(self, mark: str) -> str:
-        return f"{self.marks.unknowns[mark].why}."
-
-    def supply(self, mark: str) -> str:
-        name = self.marks.unknowns[mark].name
-        return name and f" Give --env {name}={'true or false' if name.startswith('LINE_') else 'VALUE'}."
-
-    def refusal(self) -> str:
-        lines = [
-            f"\n  {self.reason(mark)} It reaches {', '.join(keys[:4])}{' and more' if keys[4:] else ''}."
-            + self.supply(mark)
-            for mark, keys in list(self.missing.items())[:30]
-        ]
-        return (
-            f"These would change the training, and the script does not settle them:{''.join(lines)}\n"
-            "A --config.KEY flag takes the place of a key, and --waive=KEY goes on without it."
-        )
+    def doubt(self, mark: str) -> str:
+        unknown = self.marks.unknowns[mark]
+        value = "true or false" if unknown.name.startswith("LINE_") else "VALUE"
+        return f"{unknown.why}. Give --env {unknown.name}={value}." if unknown.name else f"{unknown.why}."
