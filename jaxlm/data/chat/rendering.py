@@ -52,8 +52,8 @@ def is_in_place(outline: Outline, spans: Spans) -> bool:
     """Whether each answer is inside its own spans, and nothing that others say is inside any."""
     found = spans.by_turn()
     turns = spans.trace.turns
-    outside = set()
-    inside = set()
+    outside: set[str] = set()
+    inside: set[str] = set()
     for label in LABEL.finditer(spans.text):
         piece = outline.pieces[int(label[1])]
         index = bisect.bisect(found, label.start(), key=lambda span: span[0]) - 1

@@ -89,7 +89,7 @@ class AddMarks(NodeTransformer):
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
-        if not node.find(WRITES):  # it only looks through the messages
+        if not any(node.find_all(WRITES)):  # it only looks through the messages
             return node
         name = f"mark_{len(self.loops)}_"
         entry = nodes.Name(name, "load")

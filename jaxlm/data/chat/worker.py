@@ -107,8 +107,11 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     inherited = resource.getrlimit(resource.RLIMIT_AS)
     renderer_for = functools.lru_cache(maxsize=4)(lambda template: Renderer(*pickle.loads(template)))
-    while sys.stdin.buffer.peek(1):
-        template, method, requests = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            template, method, requests = pickle.load(sys.stdin.buffer)
+        except (EOFError, pickle.UnpicklingError):  # the parent has ended
+            return
         key = pickle.dumps(template)
         memory = MEMORY + MEMORY_PER_BYTE * sum(map(len, requests))
         if inherited[0] == resource.RLIM_INFINITY or memory < inherited[0]:

@@ -33,7 +33,7 @@ def read_settings(name: str) -> dict[str, Any]:
 
 
 def added_token(token: str | Mapping[str, Any], special: bool) -> dict[str, Any]:
-    given = {"content": token} if isinstance(token, str) else token
+    given: Mapping[str, Any] = {"content": token} if isinstance(token, str) else token
     special = special or given.get("special", False)
     usual = dict(single_word=False, lstrip=False, rstrip=False, normalized=not special)
     return {"content": given["content"], **{flag: given.get(flag, usual[flag]) for flag in usual}, "special": special}
