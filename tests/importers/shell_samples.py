@@ -39,6 +39,11 @@ SCRIPTS = {
     "env": "nohup env HIDDEN=3 bash inner.sh",
     "documents": "N=2\nread -r -d '' A <<EOF || true\n  a $N \\\n  $((N*2)) \\$N \"q\"\nEOF\n"
     "B=$(cat <<-'EOF'\n\t$N\n\tEOF\n)\ncat > made.txt <<EOF\nx$N\nEOF\necho y >> made.txt\nL $A $B $(cat made.txt)",
+    "read": 'while read -r w p; do D="${D}$w $p "; done <<EOF\n 1  a b \n\n2 c\nEOF\n'
+    'IFS=, read -ra A <<< "x,,y z"; IFS=: read u v w <<< 3:d; L $D "${A[@]}" $u $v "$w"',
+    "lists": 'printf \'1 a\\n2 b\' > list; while read l || [ -n "$l" ]; do D+=" $l"; done < list\n'
+    'L $D $(< list) "$(cat list | xargs)"',
+    "settings": "printf 'A=1\\nB=2\\n' > settings; export $(cat settings); L x$A y$B",
     "template": 'sed "s/SIZE/4/" template.json | sed -e s/SIZE/8/g > made.json; L $(cat made.json)',
     "eval": """A="--x 'a b'"; run_cmd="L $A \\$N"; N=3; echo $run_cmd >&2; eval $run_cmd 2>&1""",
     "bash -c": """export A="a b"; B=c; srun bash -c 'L $A "$A" '"$B"' $1' name first""",

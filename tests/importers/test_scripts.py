@@ -1,6 +1,7 @@
 """`jaxlm import` on launch scripts: what cannot be known, the files beside them, and the limits."""
 
 import random
+import re
 import time
 
 import pytest
@@ -59,9 +60,9 @@ def test_an_unknown_is_named_with_its_line_and_the_flag_that_supplies_it(start, 
         "S=123; N=${S:1:1}",
         "S=2; N=${S,,}",
         "S=2; K=S; N=${!K}",
-        "N=1; read N <<< 2",
+        "N=1; read -n 1 N <<< 2",
         "A=(1 1); mapfile -t A < list; N=${A[1]}",
-        "N=0; while read LINE; do let N++; done <<< a",
+        "N=0; while read LINE; do let N++; done < list",
         "A[1]=1; A+=(2); N=${A[1]}",
         "A=(1 1); A[$1]=2; N=${A[0]}",
         "A=(1 1); unset 'A[1]'; N=${#A[@]}",
@@ -78,8 +79,21 @@ def test_an_unknown_is_named_with_its_line_and_the_flag_that_supplies_it(start, 
     ],
 )
 def test_what_is_not_followed_is_named_with_its_line(start, tmp_path):
-    with pytest.raises((ConfigError, DataError), match=r"train.sh, line 2 (has|is known only)"):
-        arguments(tmp_path, f"\n{start}\n{LAUNCH} --seed $N")
+    status, error, _ = of_text(tmp_path, f"\n{start}\n{LAUNCH} --seed $N")
+    assert status == 2 and re.search("recipe, line 2 (has|is known only)", error)
+
+
+@pytest.mark.parametrize(
+    ("script", "warning"),
+    [
+        (f"{LAUNCH} --data-path 1 a \\\n # 2 b \\\n 3 c", "line 3 starts with a number"),
+        (f"\neval $(python settings.py)\n{LAUNCH}", "What eval at"),
+        (f"\nexport $(grep -v '#' settings)\n{LAUNCH}", "What export at"),
+    ],
+    ids=["blend", "eval", "export"],
+)
+def test_what_may_be_meant_for_the_launch_and_does_not_reach_it_is_told(script, warning, tmp_path):
+    assert warning in arguments(tmp_path, script)[1]
 
 
 def test_a_config_flag_takes_the_place_of_an_unknown_and_the_environment_does_not(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxlm.importers.shell import arithmetic, conditions
@@ -40,6 +41,8 @@ def dispatch(shell: "Shell", words: list[str]) -> Truth:
         case ["exit" | "return" | "break" | "continue", *_]:
             raise Jump(name, shell.place, first_unknown(*rest) or rest in ([], ["0"]))
         case ["eval", *_]:
+            if len(rest) == 1 and rest[0] in shell.marks.unknowns:
+                shell.warnings.append(f"What eval at {shell.place} sets is not known, and is left out.")
             return shell.run(" ".join(rest))
         case ["test" | "[", *_]:
             return conditions.test(shell, rest[:-1] if name == "[" else rest, is_double=False)
@@ -59,11 +62,16 @@ def dispatch(shell: "Shell", words: list[str]) -> Truth:
             shell.set_arguments(others if first == "--" else rest)
         case ["printf", "-v", variable, *others]:
             shell.assign(variable, output_of(shell, "printf", others))
+        case ["xargs"] if not re.search(r"""['"\\]""", shell.stdin):
+            shell.print(" ".join(shell.stdin.split()) + "\n")
         case ["tee", *_]:
             for file in (word for word in rest if not word.startswith("-")):
                 shell.write(file, shell.stdin, appends="-a" in rest)
             shell.print(shell.stdin)
         case _ if name.startswith("--"):
+            shell.loose_words += words
+        case [_, _, *_] if re.fullmatch(r"[\d.]+", name):
+            shell.warnings.append(f"{shell.place} starts with a number, so it is not part of the command above it.")
             shell.loose_words += words
         case _ if name in PRINTERS:
             shell.print(output_of(shell, name, rest))
@@ -84,15 +92,37 @@ def output_of(shell: "Shell", name: str, words: list[str]) -> str:
 
 
 def read(shell: "Shell", words: list[str]) -> Truth:
-    """`read -d '' NAME` takes a whole here-document. What any other form sets is unknown."""
+    """`read -d '' NAME` takes a whole here-document, and a plain `read` a line. Other forms set unknowns."""
     if [word for word in words[:-1] if word != "-r"] in (["read", "-d", ""], ["read", "-rd", ""]):
         shell.assign(words[-1], shell.stdin.strip())
         return False  # it meets the end of its input
+    form = re.fullmatch(r"read( -r)?( -r?ar?)?((?: [a-zA-Z_]\w*)+)", " ".join(words))
+    if form and shell.stdin.strip() not in shell.marks.unknowns and "\\" not in shell.stdin:
+        return read_line(shell, form[3].split(), is_array=bool(form[2]))
     unknown = shell.unknown(" ".join(words))
     for name in filter(str.isidentifier, words[1:]):
         shell.variables[name] = {}
         shell.assign(name, unknown)
     return False if words[0] == "getopts" and not shell.variables["@"] else unknown
+
+
+def read_line(shell: "Shell", names: list[str], is_array: bool) -> bool:
+    """The last name takes the rest of the line."""
+    shell.spend(0, len(shell.stdin))
+    line, end, shell.stdin = shell.stdin.partition("\n")
+    separators = shell.separators()
+    blanks = "".join(filter(str.isspace, separators))
+    gap = f"[{re.escape(separators)}]" + ("+" if blanks == separators else "")
+    fields = [line.strip(blanks)]
+    if separators and (is_array or len(names) > 1):
+        fields = re.split(gap, fields[0], maxsplit=0 if is_array else len(names) - 1)
+    if is_array:
+        shell.arrays.add(names[0])
+        shell.assign(names[0], array(fields if fields[-1] else fields[:-1]))
+    else:
+        for name, field in zip_longest(names, fields, fillvalue=""):
+            shell.assign(name, field)
+    return bool(end)
 
 
 def shift(shell: "Shell", count: str) -> None:

@@ -73,6 +73,7 @@ class Shell(State):
             self.source, self.file, self.line = before
 
     def output(self, script: str) -> str:
+        script = re.sub(r"^\s*<(?![<(])", "cat ", script)  # $(< FILE)
         return self.printed(partial(self.subshell, partial(self.run, script)))[0].rstrip("\n")
 
     def raw(self, node: Node) -> str:
@@ -207,7 +208,8 @@ class Shell(State):
             key = self.index(name, index)
             self.assign_items(name, items, [(key, (items.get(key, "") if adds else "") + self.text(value))])
         else:
-            if name not in self.variables and re.search(rf"\$\{{?{name}\}}?\"?\s|\s\$\{{?{name}\}}?\"", value):
+            itself = rf"\$\{{?{name}\}}?"
+            if name not in self.variables and re.search(rf'{itself}"?\s|\s{itself}"|^"\$\{{{name}\}}[^/].*\s', value):
                 self.assign(name, "")  # a list of words may start by adding to itself
             self.assign(name, (items.get("0", "") if adds else "") + self.text(value))
 
@@ -235,14 +237,20 @@ class Shell(State):
             self.spend(0.05, len(value) if size <= MOST_CHARACTERS else size)
         self.assign(name, items)
 
+    def declared(self, node: Node) -> Iterator[tuple[Node, str]]:
+        """One part may give several words, as in `export $(cat settings)`."""
+        for part in node.named_children:
+            words = [self.raw(part)] if part.type == "variable_assignment" else self.words([self.raw(part)])
+            yield from ((part, word) for word in words)
+
     def declaration(self, node: Node) -> None:
         command = node.children[0].type
         options = "".join(self.raw(part) for part in node.named_children if self.raw(part).startswith("-"))
         if command != "export" and re.search("[ilnu]", options):
             raise self.refusal(f"{command} {options}", "Use a plain assignment")
-        for part in node.named_children:
+        for part, word in self.declared(node):
             is_assignment = part.type == "variable_assignment"
-            name, equals, value = (self.raw(part) if is_assignment else self.text(self.raw(part))).partition("=")
+            name, equals, value = word.partition("=")
             name = name.rstrip("+")
             if command in ("local", "declare") and "g" not in options:
                 self.hidden.setdefault(name, self.variables.get(name))
@@ -255,6 +263,8 @@ class Shell(State):
                 self.assignment(part)
             elif name.isidentifier() and (equals or command == "local" or is_new_array):
                 self.assign(name, value if equals else {})
+            elif first_unknown(name):
+                self.warnings.append(f"What {command} at {self.place} sets is not known, and is left out.")
 
     def clause(self, clauses: Sequence[Node]) -> Truth:
         """The first of an if, its elifs and its else."""
