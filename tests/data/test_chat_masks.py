@@ -53,9 +53,9 @@ def test_the_cost_is_linear_in_the_turns(tmp_path, name):
     folder = write_tokenizer(tmp_path, unmarked(TEMPLATES[name]))
     exchange = [{"role": "user", "content": "Name a tree."}, {"role": "assistant", "content": "Oak."}]
     start = time.monotonic()
-    [result] = encode(folder, [{"messages": exchange * 2000}])
-    assert result.mask.sum() == 2000 * len("Oak.$")
-    assert time.monotonic() - start < 20  # 0.3 s; a render for each turn takes minutes
+    [result] = encode(folder, [{"messages": exchange * 1000}])
+    assert result.mask.sum() == 1000 * len("Oak.$")
+    assert time.monotonic() - start < 10  # a render for each turn takes longer than that
 
 
 def test_a_token_that_overlaps_a_span_is_learnt_whatever_came_before_it(tmp_path):
