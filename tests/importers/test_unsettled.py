@@ -72,11 +72,13 @@ def test_a_blend_whose_paths_are_blank_is_asked_for(text, tmp_path):
 
 def test_deepspeed_clips_and_scales_by_its_own_config_or_its_defaults(tmp_path):
     script = f"{LAUNCH} --fp16 --clip-grad 0.25 --loss-scale 12 --deepspeed --deepspeed_config /elsewhere/ds.json"
+    script += " --log-interval 5"
     config, warnings = result(tmp_path, script)
     assert config.optimizer.clip_norm == 0.25 and "as a second source" in warnings
-    (tmp_path / "own.json").write_text('{"train_batch_size": 8, "fp16": {"enabled": true}}')
+    (tmp_path / "own.json").write_text('{"train_batch_size": 8, "steps_per_print": 2000, "fp16": {"enabled": true}}')
     _, account, config = imported(tmp_path, tmp_path / "recipe", tmp_path / "own.json")
     assert (config.optimizer.clip_norm, config.precision.loss_scale.initial) == (1.0, 2**16)
+    assert config.train.log_every == 5
     assert "has no effect under DeepSpeed" in " ".join(account["warnings"])
 
 

@@ -341,6 +341,8 @@ def leave_to_deepspeed(r: Recipe, config: Recipe | None) -> None:
         return
     if "clip_grad" in r and "gradient_clipping" not in config:
         r.warn(f"{r.entries['clip_grad']} has no effect under DeepSpeed. For that clip, set optimizer.clip_norm.")
+    if "log_interval" in r:
+        config.account.drop("train.log_every", "Megatron's log_interval says this.")
     r.ignore("That config is imported too.", "deepspeed_config")
     for key in list(r.account.values):
         if key.startswith(("optimizer.clip_norm", "precision.loss_scale.", "mesh.zero")):

@@ -201,8 +201,7 @@ class Script:
             raise ConfigError(f"The script does not settle --deepspeed_config at {entry.place}. {self.doubt(mark)}")
         file, _, line = self.marks.places.get(text[0], entry.place).rpartition(", line ")
         self.deepspeed_file = Path(file).resolve()
-        config = entries(Path(file), parse_recipe(Path(file), "\n" * (int(line) - 1) + plain(text)))
-        return [each for each in config if each.key != "steps_per_print" or "log_interval" not in found]
+        return list(entries(Path(file), parse_recipe(Path(file), "\n" * (int(line) - 1) + plain(text))))
 
     def without_marks(self, entry: Entry) -> Entry:
         """A flag that may be absent has a mark in its name, and so its whole value is unknown."""
