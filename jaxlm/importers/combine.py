@@ -194,12 +194,13 @@ def note_the_rest(account: Account, config: Config, start: Config, flags: Mappin
 def blocking(account: Account, waived: Collection[str]) -> list[str]:
     """What stops the import."""
     blockers = [note for note in account.keys if note.status == "unsupported" and note.blocks]
-    unused = next((word for word in waived if not any(is_named(note.key, [word]) for note in account.keys)), None)
+    named = (word for word in waived if word != BRANCHES)
+    unused = next((word for word in named if not any(is_named(note.key, [word]) for note in account.keys)), None)
     if unused:
         hint = did_you_mean(unused, [note.key for note in blockers])
         raise ConfigError(f"--waive names {unused}, which no source has.{hint}")
     for note in blockers:
-        if is_named(note.key, waived):
+        if is_waived(note.key, note.note, waived):
             note.blocks = False
             note.note = f"{note.note} It is waived, so the training differs."
     return [f"{note.key} at {note.place}: {note.note}" for note in blockers if note.blocks]

@@ -12,6 +12,7 @@ from jaxlm.importers.table import HARMLESS, Framework, Row
 
 KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
 BAD_VALUE = (TypeError, ValueError, ArithmeticError, LookupError, AttributeError)
+BRANCHES = "in_a_branch"  # for --waive: the section of the flags that stand in a script's undecided branches
 PATHS = {"data.train", "data.mixture", "data.eval", "data.eval_sets", "data.tokenizer", "train.init_from"}
 PATHS |= {"data.cloze.titles"}
 MAKE_THE_BATCH = {"train.micro_batch", "batch.accumulation_steps", "batch.replicas"}
@@ -37,8 +38,12 @@ def lacks_weight(blend: Any) -> bool:
 
 def is_named(key: str, words: Collection[str]) -> bool:
     """A section's name stands for its keys, and a key may be named without its section."""
-    names = (plain_key(word).removeprefix("in_a_branch.") for word in words)  # as jaxlm 0.1 named a script's flags
+    names = (plain_key(word).removeprefix(f"{BRANCHES}.") for word in words)
     return any(f".{name}." in f".{plain_key(key)}." for name in names)
+
+
+def is_waived(key: str, reason: str, waived: Collection[str]) -> bool:
+    return is_named(key, waived) or (BRANCHES in waived and "decides a branch" in reason)
 
 
 class Recipe:
@@ -72,7 +77,7 @@ class Recipe:
                 raise ConfigError(f"{written} repeats the key {written.key} of {earlier} with another value. Keep one.")
             entry = written._replace(value=self.known_value(written, row))
             note = self.first_note(name, entry, row)
-            if entry.doubt and (note.blocks or (entry.value is None and is_named(entry.key, waived))):
+            if entry.doubt and (note.blocks or (entry.value is None and is_waived(entry.key, entry.doubt, waived))):
                 note = Note(entry.key, "unsupported", f"{note.note} {entry.doubt}", entry.place, True, note.under)
             self.account.keys.append(note)
             self.notes.setdefault(name, [])
@@ -115,7 +120,7 @@ class Recipe:
             return value
         if not entry.doubt:
             self.missing.setdefault(advice, []).append(str(entry))
-        elif not is_named(entry.key, self.waived):
+        elif not is_waived(entry.key, entry.doubt, self.waived):
             self.missing.setdefault(advice, []).append(f"{entry.key} at {entry.place} ({flags or 'no --config flag'})")
         return None
 
