@@ -51,6 +51,10 @@ def commit_of(name: str, kind: str) -> str | None:
     return repository(name).commit
 
 
+def at_commit(name: str, commit: str | None) -> str:
+    return f"{name.partition('@')[0]}@{commit}" if commit else name
+
+
 def pin_commits(commits: Mapping[str, str]) -> None:
     """From now on, each of these hub names stands for that commit."""
     for name, commit in commits.items():

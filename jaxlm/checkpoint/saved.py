@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm.base.errors import ConfigError, DataError, some
+from jaxlm.base.hub import at_commit
 from jaxlm.base.log import warn_once
 from jaxlm.checkpoint.integrity import Manifest
 from jaxlm.checkpoint.reading import OpenCheckpoint
@@ -130,7 +131,8 @@ def from_checkpoint(checkpoint: OpenCheckpoint) -> SavedModel:
     own = config.data
     kept = {key: getattr(own, key) for key in names_where(DataConfig, tag="sample_form")}
     kept["cloze"] = replace(own.cloze, titles=None)
-    data = DataConfig(tokenizer=own.tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
+    tokenizer = own.tokenizer and at_commit(own.tokenizer, manifest.get("commits", {}).get(own.tokenizer))
+    data = DataConfig(tokenizer=tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
     data = replace(settings_for(str(copy)) if copy else data, **kept)
     return SavedModel(
         str(folder),

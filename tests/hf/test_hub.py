@@ -15,7 +15,12 @@ from jaxlm.base.errors import exit_status
 from jaxlm.base.hub import find_file
 from jaxlm.base.hub_repository import repository
 from jaxlm.base.log import warn_once
+from jaxlm.config.load import parse_config
+from jaxlm.config.sources import training_sources
+from jaxlm.data.sampling.sources import open_sources
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
+from jaxlm.main import run_command
+from jaxlm.pretrained.open import open_model
 from tests.helpers import rows, tiny, word_tokenizer
 
 OLD = "a" * 40
@@ -129,6 +134,17 @@ def test_weights_that_the_cache_lacks_are_not_taken_to_be_absent(hub):
         find_file("org/m", "model.safetensors", "model")
 
 
+def test_prepared_data_names_its_tokenizer_by_commit(hub, tmp_path):
+    (tmp_path / "text.txt").write_text("old new new")
+    assert run_command(["prepare", str(tmp_path / "text.txt"), "--tokenizer=org/m", f"--out={tmp_path}/out"]) == 0
+    hub.refs["main"] = NEW
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    start_another_process()
+    sources = open_sources(parse_config(tiny(data=dict(train=str(tmp_path / "out")))))
+    sources.corpus(training_sources(sources.config)[0])
+    assert sources.any_tokenizer().encode(["old new"])[0].tolist() == [1, 2]
+
+
 @pytest.mark.slow
 def test_a_run_records_its_commit_and_resumes_with_it_on_an_empty_cache(hub, tmp_path):
     (tmp_path / "text.txt").write_text("old new new " * 200)
@@ -142,3 +158,6 @@ def test_a_run_records_its_commit_and_resumes_with_it_on_an_empty_cache(hub, tmp
     jaxlm.train(config, tmp_path / "run")  # other tokens would be refused
     assert rows(tmp_path / "run")[-1]["step"] == 2
     assert json.loads((tmp_path / "run/run.json").read_text())["commits"] == {"org/m": OLD}
+    shutil.rmtree(tmp_path / "run/tokenizer")  # as for a checkpoint that was copied elsewhere
+    start_another_process()
+    assert open_model(str(tmp_path / "run")).data.tokenizer == f"org/m@{OLD}"

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.errors import ConfigError, DataError, some
+from jaxlm.base.hub import at_commit
 from jaxlm.base.log import warn_once
 from jaxlm.config.objectives import Field, objective_spec, user_objective
 from jaxlm.config.schema import Config, Source
@@ -70,6 +71,17 @@ class Sources:
         for source in (*training_sources(self.config), *(eval_sources(self.config) if self.config.eval.every else ())):
             if source.path not in ("builtin", "synthetic"):
                 self.check_name(source)
+        self.warn_if_evaluated_on_training_files()
+
+    def warn_if_evaluated_on_training_files(self) -> None:
+        trained = {file for (_, held_out), files in self.found.items() if not held_out for file in files}
+        for (path, held_out), files in self.found.items():
+            both = [str(file) for file in files if held_out and file in trained]
+            if both:
+                warn_once(
+                    f"{path} is evaluated on, but is not held out: training also reads {some(both, 4)}. "
+                    "Name other files, or name none and set data.split."
+                )
 
     def check_name(self, source: Source) -> None:
         self.files(source)
@@ -144,9 +156,8 @@ class Sources:
 
     def any_tokenizer(self, strict: bool = False) -> Tokenizer | None:
         """The config's, or else the one that the prepared data names, if that can be had."""
-        names = (
-            shard.manifest["tokenizer"] for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest
-        )
+        notes = (shard.manifest for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest)
+        names = (at_commit(note["tokenizer"], note.get("tokenizer_commit")) for note in notes)
         with contextlib.suppress(*() if strict else (ConfigError, DataError)):
             return self.config_tokenizer() or next((self.reading.load_tokenizer(name, None) for name in names), None)
         return None

@@ -22,6 +22,7 @@ import numpy as np
 
 from jaxlm.base.errors import DataError, RunError, is_transient, unless_transient
 from jaxlm.base.heartbeat import heartbeat
+from jaxlm.base.hub import commit_of
 from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
@@ -239,6 +240,7 @@ class Preparation:
             "format": NOTE_FORMAT,
             "reading": self.encoder.version,
             "tokenizer": tokenizer.name,
+            "tokenizer_commit": commit_of(tokenizer.name, "tokenizer"),
             "vocab_size": tokenizer.vocab_size,
             "vocab_fingerprint": tokenizer.vocab_fingerprint,
             "eod": tokenizer.eod,
