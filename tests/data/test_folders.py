@@ -11,10 +11,13 @@ import pytest
 
 import jaxlm
 from jaxlm.config.load import parse_config
+from jaxlm.config.sources import training_sources
+from jaxlm.data.format_1.reading import RELEASED
 from jaxlm.data.formats.files import find_files
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.data.store.indexed import read_shard
 from jaxlm.main import run_command
+from jaxlm.objectives.vit.images import class_files
 from tests.helpers import prepared, stream, text_config
 
 # The training, validation and test files of each, as `datasets` finds them too.
@@ -86,6 +89,10 @@ def test_the_layouts_have_the_splits_that_datasets_finds(tmp_path):
         ("corpus.jsonl", "test.jsonl validation-00000-of-00001.txt"),
         ("training_data/train.jsonl", "training_data/test.jsonl"),
         ("dev_corpus_train.jsonl", "dev_corpus_test.jsonl"),
+        ("train/a.md", "test/b.md"),
+        ("evaluation/a.md training/b.md", ""),
+        ("part-0.jsonl", "wiki_test.jsonl wiki_valid.jsonl"),
+        ("NOTICE_OF_APPEAL.txt", "NOTICE.txt CODE_OF_CONDUCT.md README.txt.gz requirements.txt croissant.json"),
         ("test-0.jsonl test-1.jsonl", ""),
         ("license_plates.txt manifesto.txt notice.txt readmes.jsonl state.txt", "LICENSE-APACHE.txt license-mit.txt"),
         ("a.txt", "checksums.txt SHA256SUMS.txt a.md5.txt state.json dataset_dict.json README_zh.md manifest.txt"),
@@ -103,6 +110,48 @@ def test_a_readmes_data_files_come_before_the_names(tmp_path):
     assert (found(tmp_path), found(tmp_path, held_out=True)) == ("a/x/0.jsonl test_tubes.jsonl", "b/0.jsonl")
     (tmp_path / "README.md").write_text("---\nconfigs: [\n---\n")
     assert found(tmp_path) == "a/x/0.jsonl b/0.jsonl sample.jsonl train.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("splits", "expected"),
+    [
+        (dict(train="a*", holdout="b*"), "a.jsonl"),
+        (dict(english="a*", german="b*", test="t*"), "a.jsonl b.jsonl"),
+        (dict(train="../**", test="t*"), "a.jsonl b.jsonl"),  # the names decide instead
+        (dict(train="/*", test="t*"), "a.jsonl b.jsonl"),
+    ],
+)
+def test_a_readme_may_name_other_splits_but_no_other_folder(tmp_path, splits, expected):
+    make(tmp_path, "in/a.jsonl in/b.jsonl in/test.jsonl")
+    config = dict(config_name="default", data_files=[dict(split=split, path=path) for split, path in splits.items()])
+    (tmp_path / "in/README.md").write_text(f"---\nconfigs: [{json.dumps(config)}]\n---\n")
+    assert found(tmp_path / "in") == expected
+
+
+def test_evaluating_on_training_files_gets_a_warning(tmp_path, said):
+    make(tmp_path, "plain/a.jsonl split/train.jsonl split/valid.jsonl")
+    for folder in (tmp_path / "split", tmp_path / "plain"):
+        assert "not held out" not in said.text
+        open_sources(parse_config(text_config(folder, eval=str(folder)))).check_names()
+    assert f"training also reads {tmp_path}/plain/a.jsonl" in said.text
+
+
+def test_images_come_from_one_split_and_once_unless_the_release_began_the_run(tmp_path):
+    def classes(folder, *args):
+        return {name: len(files) for name, files in class_files(str(folder), *args).items()}
+
+    make(tmp_path, "train/cat/v1/a.png train/train/a.png train/train/b.png val/cat/a.png val/cat/b.png")
+    (tmp_path / "train/cat/latest").symlink_to("v1")
+    assert classes(tmp_path) == classes(tmp_path / "train") == {"cat": 1, "train": 2}
+    assert classes(tmp_path, True) == {"cat": 2}
+    assert classes(tmp_path, False, RELEASED) == {"train": 4, "val": 2}
+
+
+def test_a_run_that_the_release_began_on_a_token_array_is_told_to_start_anew(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(100, dtype=np.uint16))
+    config = parse_config(text_config(tmp_path / "a.npy"))
+    with pytest.raises(jaxlm.DataError, match="start anew"):
+        open_sources(config, reading=RELEASED).corpus(training_sources(config)[0])
 
 
 def test_a_name_or_a_glob_gets_what_it_asks_for(tmp_path, said):
@@ -140,13 +189,14 @@ def test_two_pairs_that_share_an_index_are_both_read(tmp_path):
     assert found(tmp_path) == "a.idx b.idx"
 
 
-def test_an_archive_is_left_out_only_beside_the_same_text(tmp_path):
+def test_an_archive_is_left_out_only_beside_the_same_text(tmp_path, said):
     text = b"word " * 100_000
     for name, content in {"a.txt": text, "b.txt": text + b"1", "a.txt.xz": lzma.compress(text)}.items():
         (tmp_path / name).write_bytes(content)
     for name in ("a.txt.gz", "b.txt.gz"):
         (tmp_path / name).write_bytes(gzip.compress(text))
     assert found(tmp_path) == "a.txt b.txt b.txt.gz"
+    assert f"Archives of {tmp_path}/b.txt hold other text" in said.text
     inputs = [str(tmp_path / name) for name in ("a.txt", "a.txt.gz")]
     assert run_command(["prepare", *inputs, "--tokenizer=bytes", f"--out={tmp_path}/out"]) == 0
     assert read_shard(tmp_path / "out").documents == 1

@@ -47,7 +47,9 @@ def test_json_named_as_text_gives_its_records(tmp_path, content):
 def test_prose_that_quotes_json_stays_text_and_broken_jsonl_does_not_become_it(tmp_path):
     for name, text in (("a.txt", '{"text": "a"}\nis a record.\n'), ("a.txt", "[1] A note [2]"), ("a.md", JSONL)):
         assert tokens(tmp_path / name, text) == stream([text]).tolist()
-    for text, line in ((JSONL + '{"text": "cu', 3), ("# exported\n" + JSONL, 1)):
+    book = '{"text": "a"}\n' + "Such a line is a record.\n" * 12_000
+    assert tokens(tmp_path / "a.txt", book) == stream([book]).tolist()
+    for text, line in ((JSONL + '{"text": "cu', 3), ('{"text": "a"}\n{"te', 2), ("# exported\n" + JSONL, 1)):
         with pytest.raises(jaxlm.DataError, match=f"a.txt, line {line} is not JSON"):
             tokens(tmp_path / "a.txt", text)
 
@@ -59,12 +61,28 @@ def test_an_archive_may_be_unpacked_misnamed_or_written_in_parallel(tmp_path):
     for name, content in (
         ("a.jsonl.gz", data),
         ("a.jsonl.gz", zstd.compress(data)),
+        ("a.jsonl.zst", data),
+        ("a.jsonl.zst", gzip.compress(data)),
+        ("a.jsonl", skippable_frame + zstd.compress(data)),
         ("a.jsonl.zst", skippable_frame + zstd.compress(data)),
         ("a.jsonl.zst", long.compress(data) + long.flush()),
     ):
         assert tokens(tmp_path / name, content) == stream(TEXTS).tolist()
-    with pytest.raises(jaxlm.DataError, match="rename it"):
-        tokens(tmp_path / "a.jsonl.zst", gzip.compress(data))
+
+
+def test_portuguese_is_not_taken_for_a_torch_file(tmp_path):
+    assert tokens(tmp_path / "train.pt", "Olá\n") == stream(["Olá\n"]).tolist()
+
+
+def test_the_ids_of_a_small_vocabulary_are_not_taken_for_utf_16(tmp_path):
+    with pytest.raises(jaxlm.DataError, match="binary"):
+        tokens(tmp_path / "a.tokens", np.random.default_rng(0).integers(9, 120, 500).astype("<u2").tobytes())
+
+
+def test_a_parquet_conversations_images_get_a_notice(tmp_path):
+    record = {"prompt": "a", "completion": "b", "images": [{"bytes": b"\xff", "path": "a.png"}]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    assert prepared(tmp_path / "a.parquet").manifest["notices"] == {"media": [1, f"{tmp_path}/a.parquet, row 1"]}
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npy.gz", "a.pt", "a.ds", "a", "a.txt"])

@@ -37,7 +37,7 @@ def chat_fields(names: Collection[str]) -> list[str]:
 
 def side_fields(names: Collection[str]) -> list[str]:
     """The fields that go with a conversation's turns, wherever those are."""
-    return [name for name in SIDE_FIELDS if name in names]
+    return [name for name in (*SIDE_FIELDS, *(MEDIA_FIELDS if chat_fields(names) else ())) if name in names]
 
 
 def conversation_in(record: Mapping[str, Any]) -> Conversation | None:

@@ -14,7 +14,7 @@ from jaxlm.data.format_1.records import content_of, fields_in, fields_to_read, n
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import TextFile
 from jaxlm.data.formats.json_records import parse_line
-from jaxlm.data.formats.names import kind_suffix
+from jaxlm.data.formats.names import ARRAY_SUFFIXES, kind_suffix
 from jaxlm.data.formats.parquet import parquet_records
 from jaxlm.data.formats.readers import Document, Reader
 from jaxlm.data.store.indexed import token_type
@@ -22,6 +22,14 @@ from jaxlm.data.tokenize.encoding import Encoded, Encoder, Part
 
 
 class ReleasedReader(Reader):
+    def __iter__(self) -> Iterator[Document]:
+        if kind_suffix(self.file) in ARRAY_SUFFIXES:
+            raise DataError(
+                f"jaxlm 0.1 mistook the array {self.file} for text, so the work that it began on it cannot go on. "
+                "Save the tokens as a .bin/.idx pair, and start anew with another --workdir or --out."
+            )
+        return super().__iter__()
+
     def is_json(self, source: TextFile) -> bool:
         kind = kind_suffix(self.file)
         if kind in (".txt", ".text", ".md") and not self.field:

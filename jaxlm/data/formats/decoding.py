@@ -24,9 +24,9 @@ class TextFile:
         self.file = file
         self.raw = raw
         self.characters = 0
-        # With no name, xopen goes by the content, which a download may have unpacked. But it cannot tell pzstd's.
+        # With no name, xopen goes by the content, which a download may have unpacked. It lacks pzstd's first frame.
         raw.raw.name = ""
-        opened: Any = xopen(raw, "rb", threads=0, format="zst" if file.suffix.lower() in (".zst", ".zstd") else None)
+        opened: Any = xopen(raw, "rb", threads=0, format="zst" if raw.peek(4).startswith(b"P*M\x18") else None)
         self.compressed = opened is not raw
         binary = io.BufferedReader(opened, CHUNK)
         with self.blaming_archive():
@@ -48,20 +48,15 @@ class TextFile:
         except Exception as error:  # each decompressor has errors of its own
             if not self.compressed or isinstance(error, UnicodeError) or getattr(error, "errno", None):
                 raise
-            raise DataError(
-                f"{self.file} is a truncated or damaged archive ({error}). Download or copy it again. If it is not "
-                "the kind that its name says, rename it."
-            ) from None
+            raise DataError(f"{self.file} is a truncated or damaged archive ({error}). Copy it again.") from None
 
     def read(self, size: int = CHUNK, one_line: bool = False) -> str:
         with blaming(self.file), self.blaming_archive():
             text = self.text.readline(size) if one_line else self.text.read(size)
         self.characters += len(text)
         if self.compressed and self.characters > max(RECORD_LIMIT, MAX_EXPANSION * self.raw.tell()):
-            raise DataError(
-                f"{self.file} expands to more than {MAX_EXPANSION} times its size, past the limit of "
-                f"{RECORD_LIMIT:,} characters for such a file. If it really is data, decompress it first."
-            )
+            growth = f"more than {MAX_EXPANSION} times its size, past the limit of {RECORD_LIMIT:,} characters"
+            raise DataError(f"{self.file} expands to {growth} for such a file. If it is data, decompress it first.")
         return text
 
     def blocks(self) -> Iterator[tuple[int, str]]:
@@ -88,10 +83,8 @@ def is_valid(text: str) -> bool:
 
 
 def not_text(file: Path) -> DataError:
-    return DataError(
-        f"{file} is binary, not text. jaxlm reads text, JSON, JSONL, Parquet and .bin/.idx pairs. Unpack a tar or a "
-        "zip archive, extract a PDF's text, name a zstd file .zst, and convert UTF-16 with no byte-order mark to UTF-8."
-    )
+    fix = "Unpack a tar or a zip archive, extract a PDF's text, and convert UTF-16 with no byte-order mark to UTF-8"
+    return DataError(f"{file} is binary, not text. jaxlm reads text, JSON, JSONL, Parquet and .bin/.idx pairs. {fix}.")
 
 
 def too_long(place: str) -> DataError:

@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxlm.base.errors import DataError, did_you_mean, either, is_transient, some
 from jaxlm.base.log import warn_once
 from jaxlm.data.formats.names import DATA_SUFFIXES, SIDE_FILE, is_known, is_leftover, unpacked
-from jaxlm.data.formats.splits import splits_in, warn_if_held_out
+from jaxlm.data.formats.splits import PREFERRED, splits_in, warn_if_held_out
 from jaxlm.data.store.cache import content_hash
 from jaxlm.data.store.indexed import COMPANIONS, beside
 
@@ -25,12 +25,14 @@ def raise_if_transient(error: OSError) -> None:
         warn_once(f"{error.filename} cannot be listed, and is left out: {error.strerror}.")
 
 
+def leads_back_up(folder: Path) -> bool:
+    return folder.is_symlink() and any(above.resolve().is_relative_to(folder.resolve()) for above in folder.parents)
+
+
 def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its files' names, without hidden folders and links that lead back up."""
     for parent, inner, names in os.walk(folder, onerror=raise_if_transient, followlinks=True):
-        above = [each.resolve() for each in (Path(parent), *Path(parent).parents)]
-        targets = {name: Path(parent, name).resolve() for name in inner if not name.startswith(".")}
-        inner[:] = [name for name, target in targets.items() if not any(p.is_relative_to(target) for p in above)]
+        inner[:] = [name for name in inner if not (name.startswith(".") or leads_back_up(Path(parent, name)))]
         yield Path(parent), names
 
 
@@ -65,10 +67,13 @@ def repeats(files: Sequence[Path]) -> Reasons:
         links[identity(file)].append(file)
     originals = [min(each, key=count_links) if len(each) > 1 else each[0] for each in links.values()]
     namesakes = collections.Counter(map(unpacked, originals))
-    kept = dict[object, Path]()
+    kept = dict[tuple[Path, str | None], Path]()
     for file in originals:
         text = content_hash(file, as_text=True) if namesakes[unpacked(file)] > 1 else None
         kept.setdefault((unpacked(file), text), file)
+    differing = [str(name) for name, count in collections.Counter(name for name, _ in kept).items() if count > 1]
+    if differing:
+        warn_once(f"Archives of {some(differing, 4)} hold other text, so each version is taken. Remove any stale one.")
     return dict.fromkeys(set(files) - set(kept.values()), "repeats")
 
 
@@ -77,14 +82,13 @@ def choose_in(folder: Path, held_out: bool) -> Reasons:
     reasons: Reasons = {}
     for file in sorted(index_if_paired(file) for file in found if not is_leftover(file)):
         unknown = None if is_known(file) else "files of no known kind"
-        reasons[file] = "side files" if SIDE_FILE.fullmatch(file.name) else unknown
+        reasons[file] = "side files" if SIDE_FILE.fullmatch(unpacked(file).name) else unknown
     splits = splits_in(folder, [file for file, reason in reasons.items() if not reason])
     linked = {identity(file): split for file, split in splits.items() if split}
     splits = {file: split or linked.get(identity(file), "train") for file, split in splits.items()}
-    order = ("validation", "test", "train") if held_out else ("train", "validation", "test")
-    wanted = next((split for split in order if split in splits.values()), None)
-    if linked and wanted != order[0]:
-        warn_once(f"{folder} has no {order[0]} split, so its {wanted} split is taken.")
+    wanted = next((split for split in PREFERRED[held_out] if split in splits.values()), None)
+    if linked and wanted != PREFERRED[held_out][0]:
+        warn_once(f"{folder} has no {PREFERRED[held_out][0]} split, so its {wanted} split is taken.")
     return reasons | {file: f"the {split} split" for file, split in splits.items() if split != wanted}
 
 

@@ -7,17 +7,17 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
 ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".pkl", ".safetensors", ".h5")
+ARRAY_SUFFIXES = (".npy", ".npz", ".pth", ".bin", ".pkl", ".safetensors", ".h5")  # .pt may be Portuguese
 REFUSED = {
     **dict.fromkeys((".csv", ".tsv", ".arrow"), "a table, which jaxlm does not read. Save it as JSONL or Parquet"),
     **dict.fromkeys(ARRAY_SUFFIXES, "a binary array, not text. Give the text, or the tokens as a .bin/.idx pair"),
 }
 SIDE_FILE = re.compile(
     r"""(readme|licen[cs]e|copying|dataset_infos?|metadata|manifest) (\.\w+)?
-    | (?-i:README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|CONTRIBUTING) ([-_.].*)? \.(txt|md)
+    | (?-i:(README|LICEN[CS]E|COPYING)([-_.].*)?|NOTICE|CITATION|CHANGELOG|CONTRIBUTING|CODE_OF_CONDUCT) \.(txt|md)
     | (readme[-_.]\w\w | licen[cs]e[-_.](apache|mit|bsd|[al]?gpl|cc|odc|data|code)([-_.\d].*)?) \.(txt|md)
     | (.*[-_.])? (checksums? | (md5|sha\d+)(sums?)?) (\.txt|\.json)?
-    | (state|config|dataset_dict|tokenizer|tokenizer_config|special_tokens_map) \.json""",
+    | (state|config|croissant|dataset_dict|tokenizer|tokenizer_config|special_tokens_map) \.json | requirements\.txt""",
     re.IGNORECASE | re.VERBOSE,
 )
 

@@ -13,13 +13,11 @@ BATCH_BYTES = 2**22
 
 def parquet_records(file: Path, raw: IO[bytes], wanted: Callable[..., list[str]]) -> Iterator[dict[str, Any]]:
     try:
-        import pyarrow.parquet
+        from pyarrow import ArrowException, parquet
     except ImportError:
         raise DataError(f'{file} needs the parquet extra. In a checkout: pip install ".[parquet]"') from None
     try:
-        table = pyarrow.parquet.ParquetFile(
-            raw, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
+        table = parquet.ParquetFile(raw, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
         columns = wanted(table.schema_arrow.names)
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
@@ -29,14 +27,12 @@ def parquet_records(file: Path, raw: IO[bytes], wanted: Callable[..., list[str]]
             stored = sum(c.total_compressed_size for c in chunks)
             bomb = size > max(decoding.RECORD_LIMIT, decoding.MAX_EXPANSION * stored)
             if bomb or size > decoding.RECORD_LIMIT * max(group.num_rows, 1):
-                raise DataError(
-                    f"{file}: the {group.num_rows:,} rows of group {number} expand from {stored:,} to {size:,} bytes, "
-                    f"past the limit of {decoding.RECORD_LIMIT:,} for a record or for data that compresses so well."
-                )
+                growth = f"the {group.num_rows:,} rows of group {number} expand from {stored:,} to {size:,} bytes"
+                raise DataError(f"{file}: {growth}, past the limit of {decoding.RECORD_LIMIT:,} for such data.")
             rows = min(max(BATCH_BYTES * group.num_rows // max(size, 1), 1), 1024)
             for batch in table.iter_batches(rows, [number], columns):
                 yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (ArrowException, OSError, UnicodeError) as error:
         reason = str(error).splitlines()[0].rstrip(".")
         if is_transient(error):
             raise DataError(f"{file} cannot be read: {reason}.") from None

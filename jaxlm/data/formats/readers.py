@@ -1,5 +1,6 @@
 """Reads the documents in a raw file of any kind. A text file is one document, and so is each record of the others."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ class Document(NamedTuple):
 def text_chunks(source: TextFile) -> Iterator[str]:
     # One zero byte makes a file UTF-16, and an array of token ids has that too.
     start = source.start[:4096]
-    has_words = min(start) >= "\t" and len(start.split()) > len(start) / 40
+    has_words = not re.search("[\0-\b\x0e-\x1a]", start) and len(start.split()) > len(start) / 40
     if source.encoding.endswith(("-le", "-be")) and not has_words:
         raise not_text(source.file)
     for line, block in source.blocks():
@@ -67,11 +68,13 @@ class Reader:
         """A file named as text needs more proof, since prose may begin with an example."""
         kind = kind_suffix(self.file)
         opens = "".join(source.start[:200].split()).startswith(('{"', '[{"'))
-        objects = [line.lstrip()[0] == "{" and isinstance(parse_line(line), dict) for line in first_lines(source)]
+        lines = first_lines(source)
+        objects = [isinstance(parse_line(line), dict) for line in lines if line.lstrip()[0] == "{"]
         if kind in TEXT_SUFFIXES and not self.field:
             closes = not source.is_short or source.start.rstrip().endswith(("}", "]"))
-            return kind != ".md" and ((opens and closes) or sum(objects) > len(objects) / 2)
-        return kind in JSON_SUFFIXES or opens or any(objects[:2])
+            is_jsonl = any(objects) and len(objects) > len(lines) / 2
+            return kind != ".md" and (is_jsonl or (opens and closes and not isinstance(parse_line(lines[0]), dict)))
+        return kind in JSON_SUFFIXES or opens or any(isinstance(parse_line(line), dict) for line in lines[:2])
 
     def rows(self, raw: IO[bytes]) -> Iterator[dict[str, Any]]:
         """Without the nulls by which Parquet gives each turn, call and tool the keys of all the others."""

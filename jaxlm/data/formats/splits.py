@@ -15,6 +15,7 @@ from jaxlm.data.formats.names import TEXT_SUFFIXES, kind_suffix, unpacked
 # The words of Hugging Face's `datasets`.
 WORDS = "(?P<train>train|training)|(?P<validation>validation|valid|dev|val)|(?P<test>test|testing|eval|evaluation)"
 SPLIT_WORD = re.compile(f"(?<![a-z])(?:{WORDS})(?![a-z])", re.IGNORECASE)
+PREFERRED = {False: ("train", "validation", "test"), True: ("validation", "test", "train")}  # by whether to evaluate
 
 
 def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
@@ -22,7 +23,9 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None
     words = []
     splits_of = collections.defaultdict[object, set[str | None]](set)  # by a name without its word and its numbers
     for file in (file for file in files if SPLIT_WORD.search(str(file))):
-        parts = unpacked(file).relative_to(folder).with_suffix("").parts if kind_suffix(file) != ".md" else ()
+        parts = unpacked(file).relative_to(folder).with_suffix("").parts
+        if kind_suffix(file) == ".md":  # a manual has chapters on training and on testing
+            parts = tuple(part if part in PREFERRED[False] else SPLIT_WORD.sub("", part) for part in parts[:-1])
         for depth, part in enumerate(parts):
             for word in list(SPLIT_WORD.finditer(part))[-1:]:  # the last, as in dev_corpus_train
                 rest = re.sub(r"[\W\d_]", "", SPLIT_WORD.sub("", part))
@@ -32,8 +35,8 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None
     found = dict.fromkeys(files)
     for file, word, rest, splits in words:
         has_partner = len(splits) > 1 and ("train" in splits or not rest)  # wiki.train.txt for wiki.test.txt
-        is_likely = kind_suffix(file) not in TEXT_SUFFIXES and (not rest or (has_train and not found[file]))
-        if has_partner or is_likely or re.search(r"\d-of-\d", word.string):
+        is_likely = not rest or len(splits) > 1 or (has_train and not found[file])
+        if has_partner or (is_likely and kind_suffix(file) not in TEXT_SUFFIXES) or re.search(r"\d-of-\d", word.string):
             found[file] = word.lastgroup
     return found
 
@@ -47,14 +50,18 @@ def listed_files(card: Path) -> Iterator[tuple[Path, str | None]]:
             split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
             word = SPLIT_WORD.search(split)
             for pattern in patterns if isinstance(patterns, list) else [patterns]:
-                for file in (card.parent / config.get("data_dir", "")).glob(re.sub(r"\*\*$", "**/*", pattern)):
-                    yield file, word.lastgroup if word else "train"
+                inside = Path(config.get("data_dir", ""), re.sub(r"\*\*$", "**/*", pattern))
+                if ".." in inside.parts:
+                    raise ValueError("The pattern leaves the folder.")
+                yield from ((file, word.lastgroup if word else split) for file in card.parent.glob(str(inside)))
 
 
 def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
     card = folder / "README.md"
     with unless_transient(Exception):  # a README may hold anything
         listed = dict(listed_files(card)) if card.is_file() else {}
+        if "train" not in listed.values():  # such as a split for each language
+            listed = {file: split if split in ("validation", "test") else "train" for file, split in listed.items()}
         if not listed.keys().isdisjoint(files):
             return {file: listed.get(file, "unlisted") for file in files}
     return splits_by_name(folder, files)
@@ -62,6 +69,7 @@ def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
 
 def warn_if_held_out(spec: str, files: Sequence[Path]) -> None:
     folder = Path(os.path.commonpath([file.parent for file in files]))
-    names = [file.name for file, split in splits_by_name(folder, files).items() if split not in ("train", None)]
+    splits = splits_by_name(folder, files)
+    names = [os.path.relpath(file, folder) for file in files if splits[file] not in ("train", None)]
     if 0 < len(names) < len(files):
         warn_once(f"{spec} also takes files that look held out: {some(names, 4)}. Give their folder to leave them out.")

@@ -57,13 +57,10 @@ class RecordFile:
             saved = self.scan_offsets().tobytes()
             remember(memo, saved)
         self.index = np.frombuffer(saved, np.int64)
+        self.identity = int(self.index[-1])
 
     def __len__(self) -> int:
         return len(self.index) - 1
-
-    @property
-    def identity(self) -> int:
-        return int(self.index[-1])
 
     def scan_offsets(self) -> np.ndarray:
         """Each record's offset, and then a checksum of them all."""

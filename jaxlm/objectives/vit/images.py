@@ -3,15 +3,18 @@
 import math
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxlm.base.errors import ConfigError, DataError, is_transient
+from jaxlm.base.errors import ConfigError, DataError, is_transient, some
 from jaxlm.base.log import warn_once
 from jaxlm.config.schema import Config, ImageInput
-from jaxlm.data.formats.files import raise_if_transient
+from jaxlm.data.formats.files import count_links, leads_back_up, raise_if_transient
+from jaxlm.data.formats.splits import PREFERRED, SPLIT_WORD
+from jaxlm.data.reading import CURRENT, Reading
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample, spread
 from jaxlm.data.store.integrity import digest
@@ -33,15 +36,48 @@ def pillow() -> Any:
     return PIL
 
 
-def class_files(spec: str) -> dict[str, list[str]]:
-    """Each class's images, all sorted by name."""
-    root = Path(spec).expanduser()
-    found = dict[str, list[str]]()
+def images_by_folder(root: Path, follows_loops: bool) -> dict[Path, list[str]]:
+    found = {}
     for folder, inner, names in os.walk(root, onerror=raise_if_transient, followlinks=True):
-        inner[:] = [name for name in inner if not name.startswith((".", "__MACOSX"))]
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+        inner[:] = [name for name in inner if follows_loops or not leads_back_up(Path(folder, name))]
         images = [f"{folder}/{name}" for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
-        if images and (parts := Path(folder).relative_to(root).parts):
-            found.setdefault(parts[0], []).extend(images)
+        if images and Path(folder) != root:
+            found[Path(folder)] = images
+    return found
+
+
+def without_repeats(folders: Collection[Path]) -> list[Path]:
+    originals = dict[Path, Path]()
+    for folder in sorted(folders, key=count_links):
+        originals.setdefault(folder.resolve(), folder)
+    if repeated := sorted(map(str, set(folders) - set(originals.values()))):
+        warn_once(f"Left out links to folders that are taken, such as {some(repeated, 4)}.")
+    return list(originals.values())
+
+
+def split_folder(root: Path, folders: Collection[Path], held_out: bool) -> Path:
+    """`root`, unless it holds only splits with the classes inside them. A class may well be called `train`."""
+    paths = [folder.relative_to(root).parts for folder in folders]
+    words = {path[0]: SPLIT_WORD.fullmatch(path[0]) for path in paths}
+    if not (all(words.values()) and any(len(path) > 1 for path in paths)):
+        return root
+    names = {word.lastgroup: name for name, word in words.items() if word}
+    wanted = next(names[split] for split in PREFERRED[held_out] if split in names)
+    warn_once(f"{root} holds splits, of which {wanted} is taken for {'evaluation' if held_out else 'training'}.")
+    return root / wanted
+
+
+def class_files(spec: str, held_out: bool = False, reading: Reading = CURRENT) -> dict[str, list[str]]:
+    """Each class's images, all sorted by name. jaxlm 0.1 took splits for classes, and every link."""
+    root = Path(spec).expanduser()
+    is_released = reading.version == 1
+    images = images_by_folder(root, follows_loops=is_released)
+    root = root if is_released or not images else split_folder(root, images, held_out)
+    folders = [folder for folder in images if root in folder.parents]
+    found = dict[str, list[str]]()
+    for folder in folders if is_released else without_repeats(folders):
+        found.setdefault(folder.relative_to(root).parts[0], []).extend(images[folder])
     if not found:
         raise DataError(f"{spec} holds no images in class folders. Give a folder with files such as cat/1.jpg in it.")
     return {name: sorted(found[name]) for name in sorted(found)}
@@ -100,10 +136,11 @@ def label_numbers(spec: str, names: list[str], image: ImageInput, fraction: floa
 class ClassFolders(Examples):
     is_slow = True
 
-    def __init__(self, config: Config, spec: str, split: str | None, held_out: bool) -> None:
+    def __init__(
+        self, config: Config, spec: str, found: dict[str, list[str]], split: str | None, held_out: bool
+    ) -> None:
         super().__init__(config)
         settings = config.data.images
-        found = class_files(spec)
         labels = label_numbers(spec, list(found), config.model.image, settings.class_fraction)
         self.root = Path(spec).expanduser()
         self.files = [
