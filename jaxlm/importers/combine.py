@@ -19,7 +19,7 @@ from jaxlm.config.resolve import LENGTH_KEYS, with_length
 from jaxlm.config.schema import Config, Custom, ModelConfig, ScheduleConfig
 from jaxlm.config.schema.implications import idle_keys, idle_note
 from jaxlm.importers.layout import PARTS, fit_layout, settle_batch
-from jaxlm.importers.recipe import ASKED, PATHS, is_named
+from jaxlm.importers.recipe import ASKED, BRANCHES, PATHS, is_named, is_waived
 
 SIZES = ("width", "layers", "heads", "vocab_size")
 LENGTHS = tuple(f"train.{key}" for key in LENGTH_KEYS)

@@ -113,8 +113,9 @@ def test_a_key_that_may_change_the_training_is_not_taken_for_a_harmless_one(text
     assert status == 2 and message in error
 
 
-def test_a_flag_in_a_branch_is_still_waived_by_its_released_name(tmp_path):
-    config, _ = result(tmp_path, f"[ -d /x ] && MORE=--swiglu\n{LAUNCH} $MORE", "--waive=in_a_branch.--swiglu")
+@pytest.mark.parametrize("name", ["in_a_branch.--swiglu", "in_a_branch"])
+def test_a_flag_in_a_branch_is_still_waived_by_its_released_name(tmp_path, name):
+    config, _ = result(tmp_path, f"[ -d /x ] && MORE=--swiglu\n{LAUNCH} $MORE", f"--waive={name}")
     assert not config.model.gated_mlp
 
 
