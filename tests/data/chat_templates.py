@@ -7,6 +7,9 @@ BODY = (
 TOOLS = "{% if tools %}<|turn|>tools\n{{ tools | tojson(indent=1) }}<|done|>\n{% endif %}"
 OTHER = "<|turn|>{{ m.role }}\n{{ m.content }}<|done|>\n"
 PROMPT = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+ANSWER_ALONE = "{{ m.content.split('</think>')[-1] }}" + BODY.partition("{{ m.content }}")[2] + "<|done|>"
+WHOLE_ONLY = "{{ raise_exception('End with an answer') if messages[-1].role != 'assistant' }}"
+CHECK = "{% for m in messages %}{{ raise_exception('No role') if not m.role }}  {% endfor %}"
 
 
 def turn(said=BODY + "<|done|>", header="<|turn|>assistant\n", after="\n", other=OTHER):
@@ -58,9 +61,7 @@ TEMPLATES = {
         "{% if m.role == 'system' %}{% continue %}{% endif %}"
         + turn(other="{{ messages[0].content if messages[0].role == 'system' and loop.revindex <= 2 }}" + OTHER)
     ),
-    "refuses_a_conversation_cut_short": loop(
-        turn(), "{{ raise_exception('End with an answer') if messages[-1].role != 'assistant' }}"
-    ),
+    "refuses_a_conversation_cut_short": loop(turn(), WHOLE_ONLY),
     "counts_through_the_messages": loop("{% set m = messages[i] %}" + turn(), over="i in range(messages | length)"),
     "turn_in_a_macro": loop("{{ write(m) }}", "{% macro write(m) %}" + turn() + "{% endmacro %}"),
     "loop_in_a_macro": "{% macro write() %}" + loop(turn()) + "{% endmacro %}{{ write() }}",
@@ -86,6 +87,34 @@ TEMPLATES = {
             other="{% if m.role != 'tool' %}" + OTHER + "{% endif %}",
         )
     ),
+    "checks_the_messages_in_indented_loops": loop(turn(), CHECK, PROMPT + CHECK),
+    "closes_the_results_before_the_header": loop(
+        turn(header="{{ '<|/results|>' if loop.previtem.role == 'tool' }}<|turn|>assistant\n")
+    ),
+    "moves_the_tools_into_the_last_turn": loop("{{ tools | tojson if tools and loop.last }}" + turn()),
+    "reminds_before_the_last_turn": loop(
+        "{{ 'Be kind.' if loop.last and m.role == 'assistant' }}" + turn(),
+        after=PROMPT.replace("<|turn|>", "Be kind.<|turn|>"),
+    ),
+    "each_turn_opens_the_next": loop(
+        turn(header="", after="\nYou: ", other="{{ m.content }}\nMe: "), before="You: ", after=""
+    ),
+    "no_marker_after_the_last_answer": loop(turn(BODY + "{{ '<|done|>' if not loop.last }}", after="")),
+    "writes_the_last_turn_after_the_loop": loop(
+        turn(ANSWER_ALONE), over="m in messages[:-1]", after="{% set m = messages[-1] %}" + turn() + PROMPT
+    ),
+    "joins_strings_in_a_namespace": loop(
+        "{% macro write(m) %}" + turn() + "{% endmacro %}{% set ns.text = ns.text ~ write(m) %}",
+        WHOLE_ONLY + "{% set ns = namespace(text='') %}",
+        "{{ ns.text }}" + PROMPT,
+    ),
+    "renames_the_roles": loop(
+        "{% set m = dict(each, role='assistant' if each.role == 'model' else each.role) %}" + turn(),
+        WHOLE_ONLY + "{% set ns = namespace(all=[]) %}{% for m in messages %}"
+        "{% set ns.all = ns.all + [dict(m, role='model' if m.role == 'assistant' else m.role)] %}{% endfor %}",
+        over="each in ns.all",
+    ),
+    "writes_capitals": loop(turn(BODY.replace("m.content", "m.content | upper") + "<|done|>")),
 }
 
 

@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from jaxlm.data.chat.conversation import Conversation, function_of
 from jaxlm.data.chat.forms import Form, as_object, forms_of, in_form
@@ -16,6 +16,8 @@ from jaxlm.data.chat.template import Refusal, Template
 PLANS = 4096  # kept; most conversations have the outline of an earlier one
 BY_DESIGN = ("reasoning", "beside_calls", "documents")  # no other form would bring these back
 SPOKEN = ("answer", "beside_calls", "reasoning", "calls")
+# To look for a header after what others say comes last, since they may spell it out.
+ATTEMPTS: tuple[tuple[Method, bool], ...] = (("tags", False), ("loops", False), ("prefixes", False), ("loops", True))
 
 
 class Plan(NamedTuple):
@@ -24,6 +26,7 @@ class Plan(NamedTuple):
     form: Form
     lost: list[Piece]
     method: Method = "tags"
+    late_headers: frozenset[int] = frozenset()
 
 
 def best_form(
@@ -48,6 +51,17 @@ def best_form(
     return min(tried, key=lambda each: each[0])[1]
 
 
+def late_headers(outline: Outline, spans: Spans, after_others: bool) -> frozenset[int]:
+    """The turns whose header follows only the template's own words or, with `after_others`, those of other roles."""
+    barred = {str(i) for i, piece in enumerate(outline.pieces) if piece.kind in SPOKEN or not after_others}
+    result = set()
+    for turn, (span, *_) in spans.trace.turns.items():
+        found = spans.late_header(span)
+        if found and barred.isdisjoint(LABEL.findall(spans.text, span[0], found)):
+            result.add(turn)
+    return frozenset(result)
+
+
 def is_in_place(outline: Outline, spans: Spans) -> bool:
     """Whether each answer is inside its own spans, and nothing that others say is inside any."""
     found = spans.by_turn()
@@ -55,6 +69,8 @@ def is_in_place(outline: Outline, spans: Spans) -> bool:
     outside: set[str] = set()
     inside: set[str] = set()
     for label in LABEL.finditer(spans.text):
+        if int(label[1]) >= len(outline.pieces):  # a speaker's name may look like a label
+            continue
         piece = outline.pieces[int(label[1])]
         index = bisect.bisect(found, label.start(), key=lambda span: span[0]) - 1
         is_learnt = index >= 0 and label.start() < found[index][1]
@@ -91,10 +107,16 @@ class Renderer:
         dropped = frozenset(piece.turn for piece in plan.lost if piece.kind == "answer")
         silent = frozenset(piece.turn for piece in plan.lost if piece.kind == "calls")
         conversation = replace(in_form(outline.conversation, plan.form), context=dropped | silent)
-        for method in get_args(Method):
-            if is_in_place(outline, Spans(self.template, self.special, conversation, method)):
-                return plan._replace(method=method)
-        raise NoMask("writes other turns with the assistant's, so what to learn cannot be told")
+        reason = NoMask("writes other turns with the assistant's, so what to learn cannot be told")
+        for method, after_others in ATTEMPTS:
+            spans = Spans(self.template, self.special, conversation, method)
+            spans.late_headers = late_headers(outline, spans, after_others)
+            try:
+                if is_in_place(outline, spans):
+                    return plan._replace(method=method, late_headers=spans.late_headers)
+            except NoMask as error:
+                reason = error
+        raise reason
 
     def labelled(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]], set[str]]:
         """The text, the spans to learn, and keys of `NOTICES`."""
@@ -111,6 +133,7 @@ class Renderer:
             raise NoMask("leaves out its tool calls, and nothing else is to be learnt")
         formed = replace(in_form(conversation, plan.form), context=context)
         spans = Spans(self.template, self.special, formed, plan.method)
+        spans.late_headers = plan.late_headers
         notices = {piece.kind for piece in plan.lost}
         calls = (function_of(call) for message in messages for call in message.get("tool_calls", ()))
         if any(isinstance(as_object(call.get("arguments")), str) for call in calls):

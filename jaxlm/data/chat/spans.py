@@ -19,8 +19,9 @@ from jaxlm.data.chat.template import Refusal, Span, Template, Trace
 # Headers are compared by whole markers and words, or `<think>` and `<tool_call>` would have a start in common.
 UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s\d]*\]|\w+|.", re.DOTALL)
 DIGITS = re.compile(r"\d+")
-FIRST, LAST = "Zqfirst", "Zqlast"
-PROBE = [("user", "?"), ("assistant", FIRST), ("user", "??"), ("assistant", LAST)]
+QUESTION, FIRST, LAST = "7301946", "7302958", "7303917"  # digits come through whatever a template does to a text
+TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": {"properties": {}}}}
+PROBE = [("user", QUESTION), ("assistant", FIRST), ("user", "??"), ("assistant", LAST)]
 
 Method = Literal["tags", "loops", "prefixes"]  # the first to try; a template that lacks it gets the next
 
@@ -34,7 +35,7 @@ class Frame(NamedTuple):
 
     header: str | None = None
     closing: str = ""  # after the last answer, through its end marker
-    runs_on: bool = False  # the start of the next turn is written with an answer
+    runs_on: str = ""  # the start of the next turn, where that is written with an answer
     trailer: str = ""  # after all the messages
 
 
@@ -111,9 +112,10 @@ def trace_by_prefixes(template: Template, conversation: Conversation, text: str)
 @functools.lru_cache(maxsize=64)
 def frame_of(template: Template, options: str, by_prefixes: bool) -> Frame:
     """Learnt from a conversation of our own, in which the answers can be searched for. `options` is JSON."""
-    for turns, content in itertools.product((PROBE, [("system", "!"), *PROBE], PROBE[2:]), (str, list)):
+    probes = (PROBE, [("system", "!"), *PROBE], PROBE[2:])
+    for tools, turns, content in itertools.product((None, [TOOL]), probes, (str, list)):
         messages = [{"role": role, "content": text} for role, text in turns]
-        probe = in_form(Conversation(messages, options=json.loads(options)), Form(content=content))
+        probe = in_form(Conversation(messages, tools=tools, options=json.loads(options)), Form(content=content))
         with contextlib.suppress(Refusal):
             trace = template.trace(probe)
             if by_prefixes or not trace.turns:
@@ -121,6 +123,20 @@ def frame_of(template: Template, options: str, by_prefixes: bool) -> Frame:
             if LAST in trace.text:
                 return frame_in(template, probe, trace)
     return Frame()
+
+
+def without_next_header(closing: str, text: str) -> str:
+    """Some templates open the user's turn after every answer, as they do before the first question."""
+    opening, _, rest = text.partition(QUESTION)
+    units = list(UNIT.finditer(closing.rstrip()))
+    first = next((unit.end() for unit in units if not unit[0].isspace()), 0)
+    for unit in units:
+        header = closing[unit.start() :].strip()
+        is_marker = header in rest.partition(FIRST)[0]  # it follows a question too
+        is_whole = closing[unit.start() - 1 : unit.start()] in tuple(">] \n") and unit.start() >= first
+        if rest and is_whole and not is_marker and opening.rstrip().endswith(header):
+            return closing[: unit.start()]
+    return closing
 
 
 def frame_in(template: Template, probe: Conversation, trace: Trace) -> Frame:
@@ -132,12 +148,15 @@ def frame_in(template: Template, probe: Conversation, trace: Trace) -> Frame:
     closing = around[-1][-1]
     before, end_token, after = closing.partition(template.variables["eos_token"])
     closing = before + end_token if after.strip() else closing
+    closing = closing if end_token else without_next_header(closing, text)
     between = around[0][-1].strip()
-    runs_on = bool(closing.strip()) and between != closing.strip() and between.startswith(closing.strip())
+    runs_on = between.removeprefix(closing.strip()).strip() if between.startswith(closing.strip()) else ""
 
     header = around[0][0]
     prompt = generation_prompt(template, probe, turns[0], text[: trace.turns[turns[0]][0][0]])
     shared, is_whole = match_header(prompt or "", header, (0, len(header)))
+    if header.strip() and (prompt or "").endswith(header):  # after something that only the last turn gets
+        shared = len(header)
     if shared or (is_whole and prompt is not None):
         header = header[:shared]
     elif header.isspace():  # the prompt would end before it
@@ -158,6 +177,7 @@ class Spans:
         self.text = self.trace.text
         self.wanted = [turn for turn in conversation.answers if turn not in conversation.context]
         self.has_tags = method == "tags" and bool(self.trace.tagged)
+        self.late_headers: frozenset[int] = frozenset()  # the turns in which something else comes before the header
         by_prefixes = method == "prefixes"
         if not self.has_tags and (by_prefixes or not self.trace.turns.keys() >= set(self.wanted)):
             self.trace = trace_by_prefixes(template, conversation, self.text)
@@ -196,6 +216,12 @@ class Spans:
         *spans, (start, end) = [(self.after_header(turn, span), span[1]) for span in self.trace.turns[turn]]
         return [*spans, (start, self.after_marker(turn, start, end))]
 
+    def late_header(self, span: Span) -> int | None:
+        """Where the header is, if it follows a moved system prompt, say, or the end of a run of results."""
+        header = self.frame.header or ""
+        found = self.text.find(header, *span) if header.strip() else -1
+        return found if found > span[0] else None
+
     def after_header(self, turn: int, span: Span) -> int:
         role = self.conversation.messages[turn - 1]["role"] if turn else ""
         if role not in self.prompts:
@@ -204,6 +230,9 @@ class Spans:
         start, is_whole = match_header(prompt or "", self.text, span)
         if prompt and is_whole:
             return start
+        found = self.late_header(span) if turn in self.late_headers else None
+        if found:
+            return self.after_header(turn, (found, span[1]))
         if prompt is None and self.frame.header is None:
             raise NoMask("has no generation prompt, so where an answer begins cannot be told")
         return max(start, match_header(self.frame.header or "", self.text, span)[0])
@@ -215,9 +244,13 @@ class Spans:
         ends_text = turn == len(self.conversation.messages) - 1 and text[end:].strip() == trailer
         if ends_text and trailer == self.template.variables["eos_token"]:  # as in Phi
             return len(text.rstrip())
+        said = text[start:end].rstrip()
+        if self.frame.runs_on and said.endswith(self.frame.runs_on):
+            # With no marker after the last answer, that is what parts the others from the next turn.
+            return start + len(said.removesuffix(self.frame.runs_on).rstrip() if closing else said)
         if closing:
             marker = text.rfind(closing, start, end) if self.frame.runs_on else -1
-            return marker + len(closing) if marker >= 0 else start + len(text[start:end].rstrip())
+            return marker + len(closing) if marker >= 0 else start + len(said)
         if trailer and text.startswith(trailer, end):  # each turn is closed as the next begins
             return end + len(trailer)
         # With no end marker at all, as in GLM, a model stops by opening the next turn.

@@ -72,12 +72,25 @@ def mark(note: object) -> str:
     return f"{MARK}{note}{MARK}"
 
 
+def grown(node: nodes.Assign) -> nodes.Expr | None:
+    """The `ns.text` of `{% set ns.text = ns.text + ... %}`."""
+    if not isinstance(node.target, nodes.NSRef):
+        return None
+    before = nodes.Getattr(nodes.Name(node.target.name, "load"), node.target.attr, "load")
+    return before if before in node.find_all(nodes.Getattr) else None
+
+
+def collects(tree: nodes.Node) -> bool:
+    return any(map(grown, tree.find_all(nodes.Assign)))
+
+
 class AddMarks(NodeTransformer):
-    """A template can read what it captures, in a macro or a `set` block, so there marks may change its output."""
+    """A template can read what it captures, in a macro, a `set` block or a namespace, and trip on a mark."""
 
     def __init__(self, in_captures: bool) -> None:
         self.in_captures = in_captures
         self.loops: list[nodes.Node | None] = []  # what to write on leaving an iteration of each enclosing one
+        self.entries: list[nodes.Expr] = []  # and the mark with which it was entered
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         return node if isinstance(node, CAPTURES) and not self.in_captures else super().visit(node)
@@ -89,21 +102,32 @@ class AddMarks(NodeTransformer):
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
-        if not any(node.find_all(WRITES)):  # it only looks through the messages
+        writes = any(node.find_all(WRITES))
+        if not writes and not (self.in_captures and collects(node)):  # it only looks through the messages
             return node
         name = f"mark_{len(self.loops)}_"
         entry = nodes.Name(name, "load")
         leave = nodes.Output([nodes.And(entry, nodes.Const(mark(LEAVE)))])
-        self.loops.append(leave if isinstance(node.target, nodes.Name) else None)
+        is_named = isinstance(node.target, nodes.Name)
+        self.loops.append(leave if is_named and writes else None)
+        self.entries.append(entry if is_named else nodes.Const(""))
         self.generic_visit(node)
         self.loops.pop()
+        self.entries.pop()
         if isinstance(node.target, nodes.Name):
             item = nodes.Name(node.target.name, "load")
             # A loop may count, and take `messages[i]`.
             lists = [each.node for each in node.find_all(nodes.Getitem) if each.arg == item]
             names = [nodes.Name(each.name, "load") for each in lists if isinstance(each, nodes.Name)]
             note = nodes.Filter(item, "entry_mark", names[:1], [], None, None)
-            node.body = [nodes.Assign(nodes.Name(name, "store"), note), nodes.Output([entry]), *node.body, leave]
+            body = [nodes.Output([entry]), *node.body, leave] if writes else node.body
+            node.body = [nodes.Assign(nodes.Name(name, "store"), note), *body]
+        return node
+
+    def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
+        before = grown(node)
+        if before and self.in_captures and self.entries:
+            node.node = nodes.Filter(node.node, "mark_added", [before, nodes.List(list(self.entries))], [], None, None)
         return node
 
     def visit_Continue(self, node: nodes.Node) -> list[nodes.Node]:
@@ -118,16 +142,17 @@ class Template:
         self.variables = variables
         self.limit = sys.maxsize  # characters of output
         self.numbers: dict[int, int] = {}  # of the messages being rendered, by their identity
+        self.made: dict[int, tuple[Message, str]] = {}  # those that the template made of them, and the mark of each
         self.sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[Generation, "jinja2.ext.loopcontrols"]
         )
-        self.sandbox.filters.update(tojson=to_json, entry_mark=self.entry_mark)
+        self.sandbox.filters.update(tojson=to_json, entry_mark=self.entry_mark, mark_added=self.mark_added)
         self.sandbox.globals.update(raise_exception=raise_exception, strftime_now=TEMPLATE_DATE.strftime)
         tree = self.sandbox.parse(source)
         for node in tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)):
             raise SecurityError(f"line {node.lineno} reads another template")
         self.has_prompt = any(name.name == "add_generation_prompt" for name in tree.find_all(nodes.Name))
-        self.captures_loops = any(each.find(nodes.For) for each in tree.find_all(CAPTURES))
+        self.captures_loops = collects(tree) or any(each.find(nodes.For) for each in tree.find_all(CAPTURES))
         self.captures_tags = any(each.find(nodes.Scope) for each in tree.find_all(CAPTURES))
         self.marked = self.with_marks(in_captures=False)
 
@@ -142,12 +167,28 @@ class Template:
     def entry_mark(self, item: Any, indexed: Any = None) -> str:
         if type(item) is int and isinstance(indexed, list) and 0 <= item < len(indexed):
             item = indexed[item]
+        if isinstance(item, dict) and id(item) in self.made:
+            return self.made[id(item)][1]
         if not isinstance(item, dict) or "role" not in item:
             return ""
         return mark(self.numbers.get(id(item), COPY) if item["role"] == "assistant" else OTHER)
 
+    def mark_added(self, after: Any, before: Any, entries: list[str]) -> Any:
+        """What a text or a list has gained belongs to the message of the innermost loop."""
+        entry = next(filter(None, reversed(entries)), "")
+        if not entry or not isinstance(before, str | list) or type(after) is not type(before):
+            return after
+        if after[: len(before)] != before:
+            return after
+        added = after[len(before) :]
+        if isinstance(before, str):
+            return before + entry + added + mark(LEAVE)
+        self.made |= {id(item): (item, entry) for item in added if isinstance(item, dict)}
+        return before + [entry + item + mark(LEAVE) if isinstance(item, str) else item for item in added]
+
     def run(self, template: jinja2.Template, conversation: Conversation, prompt: bool) -> str:
         self.numbers = {id(message): i for i, message in enumerate(conversation.messages)}
+        self.made = {}
         variables: dict[str, Any] = {"tools": conversation.tools, "documents": conversation.documents}
         variables |= self.variables | conversation.options
         try:
@@ -165,7 +206,7 @@ class Template:
 
     def trace(self, conversation: Conversation, prompt: bool = False) -> Trace:
         trace = read_marks(self.run(self.marked, conversation, prompt), conversation.messages)
-        if self.captures_tags or (self.captures_loops and not trace.end):
+        if self.captures_tags or (self.captures_loops and not trace.turns):
             try:
                 deeper = read_marks(self.run(self.marked_throughout, conversation, prompt), conversation.messages)
             except (Refusal, ValueError, IndexError):  # the template has tripped on a mark, or cut one
@@ -195,12 +236,23 @@ def read_marks(output: str, messages: list[Message]) -> Trace:
         if text and entered:
             spans = entered[-1]
             start = spans.pop()[0] if spans and spans[-1][1] == position else position
-            end = position + len(text)
-            spans.append((start, end))
+            spans.append((start, position + len(text)))
+            end = end if text.isspace() and end < position else position + len(text)
         position += len(text)
-    turns = {i: spans for i, spans in written.items() if spans}
-    turns = turns or dict(match_copies([spans for spans in copies if spans], messages))
-    return Trace("".join(pieces[::2]), turns, list(zip(tags[::2], tags[1::2], strict=True)), end)
+    whole = "".join(pieces[::2])
+
+    def visible(spans: list[Span]) -> list[Span]:
+        """A loop that only checks the messages often writes its own indentation."""
+        return [span for span in spans if not whole[slice(*span)].isspace()]
+
+    if any(map(visible, written.values())):
+        turns = {i: visible(spans) or spans[-1:] for i, spans in written.items() if spans}
+    else:
+        turns = dict(match_copies(list(filter(None, map(visible, copies))), messages))
+    last = len(messages) - 1
+    if end and messages[last]["role"] == "assistant" and last not in written and not copies and whole[end:].strip():
+        turns[last] = [(end, len(whole))]  # it is written after a loop over the others
+    return Trace(whole, turns, list(zip(tags[::2], tags[1::2], strict=True)), end)
 
 
 def match_copies(copies: list[list[Span]], messages: list[Message]) -> Iterator[tuple[int, list[Span]]]:
