@@ -14,7 +14,7 @@ from jaxlm.main import run_command
 from tests.data.chat_templates import TEMPLATES, loop, turn, unmarked
 from tests.data.conversations import TOOLS, encode, shown, write_tokenizer
 from tests.data.test_readers import as_parquet
-from tests.helpers import prepared, text_config, write_jsonl
+from tests.helpers import long_but_for, prepared, text_config, write_jsonl
 
 PLAIN = unmarked(TEMPLATES["plain"])
 TEXT_ONLY = unmarked(loop(turn("{{ m.content }}<|done|>")).replace("if tools", "if false"))
@@ -51,6 +51,7 @@ SHAREGPT = [
     {"from": "observation", "value": "6"},
     {"from": "gpt", "value": "At six."},
 ]
+TAGGED = SHAREGPT[1] | {"value": '<tool_call>\n{"name": "tide", "parameters": {"port": "é"}}\n</tool_call>\n'}
 LEGACY = say("assistant", None, function_call={"name": "tide", "arguments": '{"port": "é"}'})
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 BARE = say("assistant", None, tool_calls=[{"name": "tide", "arguments": {"port": "é"}}])
@@ -58,13 +59,16 @@ SAME_AS_TIDE = {
     "objects": {"messages": TIDE, "tools": TOOLS},
     "strings": {"messages": [QUESTION, call("tide", '{"port":"é"}'), *TIDE[2:]], "tools": json.dumps(TOOLS)},
     "sharegpt": {"conversations": SHAREGPT, "tools": json.dumps(FUNCTIONS)},
+    "tagged": {"conversations": [SHAREGPT[0], TAGGED, *SHAREGPT[2:]], "tools": json.dumps(FUNCTIONS)},
+    "turns_as_text": {"messages": json.dumps(TIDE), "tools": json.dumps(TOOLS)},
+    "turns_and_completion": {"messages": TIDE[:1], "completion": TIDE[1:], "tools": TOOLS},
     "legacy": {"messages": [QUESTION, LEGACY, say("function", "6"), ANSWER], "functions": FUNCTIONS},
     "bare": {"messages": [QUESTION, BARE, say("tool", 6), ANSWER | {"tool_calls": []}], "tools": TOOLS},
     "pair": {"prompt": TIDE[:1], "completion": TIDE[1:], "tools": TOOLS},
 }
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("kind", long_but_for(["jsonl", "parquet"], 0))
 @pytest.mark.parametrize("form", SAME_AS_TIDE)
 def test_each_way_to_write_a_call_gives_the_same_tokens(tmp_path, form, kind):
     record = SAME_AS_TIDE["objects" if (form, kind) == ("bare", "parquet") else form]  # a column has one type
@@ -88,7 +92,41 @@ def test_nulls_are_dropped_where_a_table_padded_them_and_kept_where_they_are_mea
     assert '"default": null' in text and learnt(text) == ['<|call|>tide {"port": null}<|done|>']
 
 
-@pytest.mark.parametrize("arguments", [{"port": "é"}, '{"port": "é"}'])
+def test_tools_in_a_string_keep_their_nulls(tmp_path):
+    text, _ = read(tmp_path, [{"messages": TIDE, "tools": '[{"name": "tide", "strict": null}]'}])
+    assert '"strict": null' in text
+
+
+def test_an_integer_that_parquet_made_a_float_is_restored_by_the_tools_schema(tmp_path):
+    calls = [call("prime", {"number": 7}), call("tide", {"number": 2.0})]
+    text, _ = read(tmp_path, [{"messages": [QUESTION, each], "tools": TOOLS} for each in calls], kind="parquet")
+    assert learnt(text) == ['<|call|>prime {"number": 7}<|done|>', '<|call|>tide {"number": 2.0}<|done|>']
+
+
+def test_a_sharegpt_turn_may_reason_and_make_several_calls(tmp_path):
+    calls = SHAREGPT[1] | {"value": '<think>Both.</think>\n{"name": "a", "arguments": {}}\n{"name": "b"}'}
+    text, _ = read(tmp_path, [{"conversations": [SHAREGPT[0], calls]}])
+    assert learnt(text) == ["<think>Both.</think><|call|>a {}<|call|>b {}<|done|>"]
+
+
+def test_a_false_label_keeps_a_turn_or_a_record_from_being_learnt(tmp_path):
+    wrong = say("assistant", "No.")
+    records = [{"messages": [QUESTION, wrong | {name: False}, QUESTION, ANSWER]} for name in ("label", "train", "loss")]
+    text, _ = read(tmp_path, [*records, {"messages": [QUESTION, wrong], "label": 0.0}])
+    assert learnt(text) == ["At six.<|done|>"] * 3
+
+
+def test_empty_reasoning_under_one_name_does_not_hide_that_under_another(tmp_path):
+    text, _ = read(tmp_path, [{"messages": [QUESTION, say("assistant", None, reasoning_content="", reasoning="Hm.")]}])
+    assert learnt(text) == ["<think>Hm.</think><|done|>"]
+
+
+def test_tools_in_a_turn_are_counted_if_the_template_leaves_them_out(tmp_path):
+    system = say("system", "Be brief.", functions=json.dumps(FUNCTIONS))
+    assert list(read(tmp_path, [{"messages": [system, QUESTION, ANSWER]}])[1]) == ["tools"]
+
+
+@pytest.mark.parametrize("arguments", long_but_for([{"port": "é"}, '{"port": "é"}'], 1))
 @pytest.mark.parametrize(
     "writes",
     [
@@ -164,7 +202,7 @@ def test_what_does_not_reach_the_model_is_counted_with_its_first_line(tmp_path, 
     assert learnt(text) == ["At six.<|done|>"] * 3
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("kind", long_but_for(["jsonl", "parquet"], 1))
 def test_bad_examples_are_left_out_and_prepare_and_a_cached_start_both_say_so(tmp_path, capsys, caplog, kind):
     records = [{"prompt": "When?", "completion": text, "label": text == "Six."} for text in ("Six.", "No.", "Tea.")]
     assert learnt(read(tmp_path, records, kind=kind)[0]) == ["Six.<|done|>"]
@@ -215,6 +253,7 @@ def test_a_template_file_may_have_any_encoding_and_line_ending(tmp_path, encodin
         ({"messages": TIDE, "tools": "[{"}, "line 1 has text in 'tools' that is not valid JSON"),
         ({"messages": TIDE, "tools": [1]}, "line 1 has something other than a list of objects in 'tools'"),
         ({"conversations": [SHAREGPT[0], SHAREGPT[1] | {"value": "tide()"}]}, "function_call turn that is not valid"),
+        ({"conversations": [SHAREGPT[0], SHAREGPT[1] | {"value": ""}]}, "other than calls in a function_call turn"),
         ({"prompt": TIDE, "completion": []}, "no assistant turn"),
         ({"prompt": "When?", "completion": "No.", "label": False}, "holds no text. A label of false marks 1 conv"),
     ],

@@ -33,6 +33,11 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return call["function"] if isinstance(call.get("function"), dict) else call
 
 
+def arguments_key(call: dict[str, Any]) -> str:
+    """Llama and LangChain have their own words for a call's arguments."""
+    return next((key for key in ("arguments", "parameters", "args") if key in function_of(call)), "arguments")
+
+
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     function = function_of(call)
     return function | changes if function is call else call | {"function": function | changes}

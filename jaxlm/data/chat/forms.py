@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxlm.data.chat.conversation import Conversation, Message, function_of, is_parts, with_function, wrapped
+from jaxlm.data.chat.conversation import (
+    Conversation,
+    Message,
+    arguments_key,
+    function_of,
+    is_parts,
+    with_function,
+    wrapped,
+)
 
 
 class Form(NamedTuple):
@@ -35,7 +43,7 @@ def call_in_form(call: dict[str, Any], form: Form) -> dict[str, Any]:
     call = wrapped(call) if form.wrap else call
     if form.arguments is None:
         return call
-    arguments = function_of(call).get("arguments") or {}
+    arguments = function_of(call).get(arguments_key(call)) or {}
     return with_function(call, arguments=as_text(arguments) if form.arguments is str else as_object(arguments))
 
 

@@ -9,6 +9,7 @@ from jaxlm.data.chat.conversation import (
     REASONING_FIELDS,
     Conversation,
     Message,
+    arguments_key,
     function_of,
     is_parts,
     with_function,
@@ -75,6 +76,9 @@ class Outline:
         if message.get("reasoning_content"):
             label = self.label("reasoning", turn, message["reasoning_content"])
             result |= {name: label for name in REASONING_FIELDS if name in message}
+        for name in ("tools", "functions"):  # Phi's and OLMo's templates look for them in a turn
+            if isinstance(message.get(name), str):
+                result[name] = self.label("tools", turn, message[name])
         if "tool_calls" in message:
             result["tool_calls"] = [self.call(call, turn) for call in message["tool_calls"]]
         return result
@@ -89,7 +93,8 @@ class Outline:
     def call(self, call: dict[str, Any], turn: int) -> dict[str, Any]:
         function = function_of(call)
         call = with_function(call, name=self.label("calls", turn, function.get("name")))
-        arguments = function.get("arguments")
+        key = arguments_key(call)
+        arguments = function.get(key)
         parsed = as_object(arguments)
         if parsed == {} and isinstance(arguments, str):  # with no label in it, it would not show whether it is quoted
             parsed = {KEY: None}
@@ -97,5 +102,5 @@ class Outline:
             return call
         label = self.label("calls", turn, None)
         if not isinstance(parsed, dict):
-            return with_function(call, arguments=label)
-        return with_function(call, arguments=json.dumps({KEY: label}) if isinstance(arguments, str) else {KEY: label})
+            return with_function(call, **{key: label})
+        return with_function(call, **{key: json.dumps({KEY: label}) if isinstance(arguments, str) else {KEY: label}})

@@ -1,11 +1,12 @@
 """Finds the conversation in a record."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxlm.base.errors import either
-from jaxlm.data.chat.calls import calls_in, objects, parsed, tools_in, without_nulls
+from jaxlm.data.chat.calls import as_declared, calls_in, calls_in_text, objects, parsed, tools_in, without_nulls
 from jaxlm.data.chat.conversation import REASONING_FIELDS, Conversation, Message, wrapped
 from jaxlm.data.formats.bad_record import BadRecord, checked_text
 
@@ -15,6 +16,9 @@ PAIR_FIELDS = (("instruction", "output"), ("instruction", "response"), ("prompt"
 PAIR_EXTRAS = ("history", "input", "context")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 LABEL_FIELDS = ("label", "kto_tag")
+# Of a turn, for one that is only context: as fine-tuning services, Axolotl and ms-swift mark it.
+LEARN_FIELDS = ("weight", "label", "train", "training", "loss")
+TURNS_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"')
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 SIDE_FIELDS = (*SYSTEM_FIELDS, *LABEL_FIELDS, "tools", "functions", "documents", "chat_template_kwargs")
 CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call as JSON
@@ -32,7 +36,7 @@ def chat_fields(names: Collection[str]) -> list[str]:
     turns = [name for name in TURN_FIELDS if name in names]
     pair = next((pair for pair in PAIR_FIELDS if all(name in names for name in pair)), ())
     extras = [name for name in PAIR_EXTRAS if pair and name in names]
-    return [*turns, *pair, *extras]
+    return [*turns, *pair, *extras, *(["completion"] if turns and not pair and "completion" in names else [])]
 
 
 def side_fields(names: Collection[str]) -> list[str]:
@@ -42,16 +46,26 @@ def side_fields(names: Collection[str]) -> list[str]:
 
 def conversation_in(record: Mapping[str, Any]) -> Conversation | None:
     """The conversation in the fields where data sets usually keep one."""
+    as_text = [name for name in TURN_FIELDS if isinstance(record.get(name), str) and TURNS_AS_TEXT.match(record[name])]
+    if as_text and "text" not in record:
+        record = {**record, **{name: parsed(record[name], repr(name)) for name in as_text}}
     # A field named like turns may be only an id.
     fields = chat_fields([name for name in record if name not in TURN_FIELDS or isinstance(record[name], list)])
     if not fields:
         return None
     if fields[0] in TURN_FIELDS:
-        return conversation(record[fields[0]], record)
+        turns = record[fields[0]]
+        if not (turns and record.get("completion")) or message(turns[-1], set())["role"] == "assistant":
+            return conversation(turns, record)
+        fields = [fields[0], "completion"]
     prompt = prompt_turns(record, fields[0])
-    answer = record[fields[1]]
+    answer = [record[fields[1]]] if is_turn(record[fields[1]]) else record[fields[1]]
     completion = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
     return conversation([*prompt, *completion], record, len(prompt) if isinstance(record[fields[0]], list) else 0)
+
+
+def is_false(record: Mapping[str, Any], names: Sequence[str]) -> bool:
+    return any(str(record[name]).lower() in ("false", "0", "0.0") for name in names if name in record)
 
 
 def is_turn(value: Any) -> bool:
@@ -85,14 +99,16 @@ def conversation(turns: Sequence[Any], record: Mapping[str, Any], prompt_length:
         prompt_length += 1
     elif system and system != messages[0]["content"]:
         notices.add("second_system")
-    if any(str(record.get(name)).lower() in ("false", "0") for name in LABEL_FIELDS):
+    if is_false(record, LABEL_FIELDS):
         notices.add("bad_example")
 
     tools = tools_in(record.get("tools"), "'tools'")
     if "from" in turns[0] or not tools:  # ShareGPT, and OpenAI's first form, have bare functions
         tools = [wrapped(tool) for tool in tools or tools_in(record.get("functions"), "'functions'")]
-    # Fine-tuning services mark a turn that is only context with a weight of 0.
-    context = frozenset(i for i, each in enumerate(messages) if i < prompt_length or each.get("weight") == 0)
+    for each in messages:
+        if "tool_calls" in each:
+            each["tool_calls"] = [as_declared(call, tools) for call in each["tool_calls"]]
+    context = frozenset(i for i, each in enumerate(messages) if i < prompt_length or is_false(each, LEARN_FIELDS))
     return Conversation(messages, context, tools or None, documents_in(record), options_in(record), frozenset(notices))
 
 
@@ -125,11 +141,15 @@ def message(turn: Any, notices: set[str]) -> Message:
     calls = calls_in(result.pop("tool_calls", None), "'tool_calls'")
     calls += map(wrapped, calls_in(result.pop("function_call", None), "'function_call'"))
     if role in CALL_ROLES:
-        calls += map(wrapped, calls_in(parsed(content, f"a {role} turn"), f"a {role} turn"))
-        content = ""
+        content, more = ("", []) if calls and not content else calls_in_text(content, f"a {role} turn")
+        calls += more
     if calls:
         result["tool_calls"] = calls
 
+    given = [result[name] for name in REASONING_FIELDS if name in result]
+    reasoning = next(filter(None, given), given[0] if given else None)
+    if content is None and reasoning and not calls:
+        content = ""
     if result["role"] == "tool" and content is not None and not isinstance(content, str) and not has_parts(content):
         result["content"] = content if content and isinstance(content, dict | list) else json.dumps(content)
     elif isinstance(content, list):
@@ -138,8 +158,9 @@ def message(turn: Any, notices: set[str]) -> Message:
         result["content"] = checked_text(content, f"the {speaker} turn")
 
     # As in transformers, a template finds the reasoning under whichever name it reads.
-    reasoning = next((result[name] for name in REASONING_FIELDS if name in result), None)
-    return result if reasoning is None else {"thinking": reasoning, **result, "reasoning_content": reasoning}
+    if reasoning is None:
+        return result
+    return result | {"thinking": result.get("thinking") or reasoning, "reasoning_content": reasoning}
 
 
 def has_parts(content: Any) -> bool:
