@@ -158,6 +158,7 @@ def test_best_fit_overfills_no_row_and_wastes_little():
     assert filled.max() <= 512 < filled.mean() / 0.97
 
 
+@pytest.mark.long
 @pytest.mark.oracle
 def test_smollm2_conversations_match_apply_chat_template(tmp_path, shared):
     # This class follows tokenizer.json. AutoTokenizer in transformers 5 drops the file's splitting of digits.

@@ -35,11 +35,12 @@ def with_newlines_kept(template):
     return template.replace("%}»\n", "%}»{{ '\\n' }}")
 
 
+@pytest.mark.parametrize("records", long_but_for([RECORDS[3:5], RECORDS], 0), ids=["few", "all"])
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_mask_is_what_the_template_writes_for_the_assistant(tmp_path, name):
+def test_the_mask_is_what_the_template_writes_for_the_assistant(tmp_path, name, records):
     template = with_newlines_kept(TEMPLATES[name])
     folder = write_tokenizer(tmp_path, unmarked(template))
-    assert [shown_or_refused(folder, each) for each in encode(folder, RECORDS)] == expected_text(template, RECORDS)
+    assert [shown_or_refused(folder, each) for each in encode(folder, records)] == expected_text(template, records)
 
 
 def test_a_turn_that_cannot_be_told_from_the_others_is_refused(tmp_path):
@@ -48,7 +49,7 @@ def test_a_turn_that_cannot_be_told_from_the_others_is_refused(tmp_path):
     assert isinstance(result, BadRecord) and "what to learn cannot be told" in str(result)
 
 
-@pytest.mark.parametrize("name", ["plain", "drops_earlier_reasoning"])
+@pytest.mark.parametrize("name", long_but_for(["plain", "drops_earlier_reasoning"], 1))
 def test_the_cost_is_linear_in_the_turns(tmp_path, name):
     folder = write_tokenizer(tmp_path, unmarked(TEMPLATES[name]))
     exchange = [{"role": "user", "content": "Name a tree."}, {"role": "assistant", "content": "Oak."}]
@@ -89,7 +90,7 @@ def from_transformers(folder, records, **options):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", long_but_for(TEMPLATES, 1, 5, 9, 13, 14))
 def test_our_templates_give_the_tokens_and_the_mask_of_transformers(tmp_path, name):
     template = with_newlines_kept(TEMPLATES[name])
     folder = write_tokenizer(tmp_path, unmarked(template), MERGES)
@@ -113,7 +114,7 @@ def without_last_spaces(text):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize(
-    ("name", "count"), long_but_for([*((x, 8) for x in FAMILIES[:9]), *((x, 300) for x in FAMILIES)], *range(9))
+    ("name", "count"), long_but_for([*((x, 8) for x in FAMILIES[:9]), *((x, 300) for x in FAMILIES)], 2, 3)
 )
 def test_real_templates_give_the_tokens_of_transformers_and_the_mask_of_trl(tmp_path, name, count):
     records = [generated(seed, tools=seed % 4 > 0, system=seed % 4 > 0) for seed in range(count)]

@@ -36,7 +36,7 @@ def workers():
     return [child for child in psutil.Process().children() if START in child.cmdline()]
 
 
-@pytest.mark.parametrize(("template", "message"), long_but_for(CASES, 0, 2, 5), ids=range(len(CASES)))
+@pytest.mark.parametrize(("template", "message"), long_but_for(CASES, 2), ids=range(len(CASES)))
 def test_a_template_past_a_limit_stops_the_run_soon_and_leaves_no_process(tmp_path, template, message):
     (tmp_path / "t.jinja").write_text(template)
     file = write_jsonl(tmp_path / "a.jsonl", [RECORD] * 1500)  # several groups, which are in flight together
