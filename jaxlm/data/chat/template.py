@@ -180,7 +180,7 @@ class Template:
             return after
         if after[: len(before)] != before:
             return after
-        added = after[len(before) :]
+        added: Any = after[len(before) :]
         if isinstance(before, str):
             return before + entry + added + mark(LEAVE)
         self.made |= {id(item): (item, entry) for item in added if isinstance(item, dict)}
