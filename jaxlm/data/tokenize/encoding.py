@@ -154,9 +154,11 @@ class Encoder:
 
     def holding_special(self, texts: list[np.ndarray]) -> set[int]:
         """Which of the texts have a special token."""
-        is_special = np.zeros(self.tokenizer.vocab_size, bool)
-        is_special[list(self.tokenizer.special.values())] = True
-        places = np.flatnonzero(is_special[self.joined(texts)])
+        ids = self.joined(texts)
+        special = list(self.tokenizer.special.values())
+        # They usually lie together, and comparing every id is much quicker than looking it up.
+        near = np.flatnonzero((ids >= min(special)) & (ids <= max(special)))
+        places = near[np.isin(ids[near], special)]
         return set(np.searchsorted(np.cumsum([len(ids) for ids in texts]), places, side="right").tolist())
 
     def unframed(self, text: str, ids: np.ndarray, opening: Any, closing: Any) -> tuple[np.ndarray, int]:
