@@ -114,8 +114,9 @@ def seek(folder: Path, _: str) -> dict[str, float]:
     """10^12 tokens in 100 shards with 10^8 documents. The `.bin` files are sparse, so that they fit on any disk."""
     write_pair(folder / "0", np.full(10**6, 10**4), sparse=True)
     for shard in range(1, 100):
-        for suffix in (".bin", ".idx"):
-            (folder / f"{shard}{suffix}").symlink_to(folder / f"0{suffix}")
+        (folder / f"{shard}.idx").symlink_to(folder / "0.idx")
+        with (folder / f"{shard}.bin").open("wb") as data:  # a link would be left out as a repeat
+            data.truncate((folder / "0.bin").stat().st_size)
     code = (
         "import jaxlm; changes = {'data.train': sys.argv[1], 'train.tokens': 10**12, 'data.isolate_documents': True};"
         "jaxlm.get_batch(jaxlm.load_config('d1536_L16', changes), int(sys.argv[2]))"
