@@ -69,8 +69,8 @@ class Reader:
         kind = kind_suffix(self.file)
         opens = "".join(source.start[:200].split()).startswith(('{"', '[{"'))
         lines = first_lines(source)
-        objects = [isinstance(parse_line(line), dict) for line in lines if line.lstrip()[0] == "{"]
         if kind in TEXT_SUFFIXES and not self.field:
+            objects = [isinstance(parse_line(line), dict) for line in lines if line.lstrip()[0] == "{"]
             closes = not source.is_short or source.start.rstrip().endswith(("}", "]"))
             is_jsonl = any(objects) and len(objects) > len(lines) / 2
             return kind != ".md" and (is_jsonl or (opens and closes and not isinstance(parse_line(lines[0]), dict)))

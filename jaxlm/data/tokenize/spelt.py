@@ -28,14 +28,13 @@ class SplitTokenizer:
         self.decode = tokenizer.decode
         self.pattern = special_pattern(tokenizer)
         self.spellings = {i: text for text, i in tokenizer.special.items()}
-        self.names = {text: f"\ufdd0{STAND_IN[::-1]}{i}\ufdd1" for text, i in tokenizer.special.items()}
         definition = tokenizer.definition if isinstance(tokenizer, HubTokenizer) else byte_definition()
-        vocab = compiled(json.dumps(definition)).get_vocab()
+        vocab = tokenizer.vocab if isinstance(tokenizer, HubTokenizer) else compiled(json.dumps(definition)).get_vocab()
         added = {token["content"]: token for token in definition.get("added_tokens", ())}
-        self.names = {text: name for text, name in self.names.items() if text in added}
+        self.names = {text: f"\ufdd0{STAND_IN[::-1]}{i}\ufdd1" for text, i in self.special.items() if text in added}
         renamed = [token | {"content": self.names.get(text, text)} for text, token in added.items()]
         self.inner = compiled(json.dumps(definition | {"added_tokens": renamed, "post_processor": None}))
-        vocab |= {name: vocab[text] for text, name in self.names.items()}
+        vocab = vocab | {name: vocab[text] for text, name in self.names.items()}
         own = self.inner.get_vocab()
         self.original_ids = np.arange(max(own.values()) + 1, dtype=np.int32)
         self.original_ids[list(own.values())] = [vocab[text] for text in own]
