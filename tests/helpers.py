@@ -65,6 +65,15 @@ def take_steps(config, batches, devices=1, state=None):
     return state, history
 
 
+def after_updates(optimizer, params, grads):
+    """The weights after one update for each of the gradients."""
+    state = optimizer.init(params)
+    for step, each in enumerate(grads):
+        updates, state = optimizer.update(each, state, params, step=step)
+        params = {name: np.asarray(x + updates[name]) for name, x in params.items()}
+    return params
+
+
 def moment(state, field):
     """One field of the optimizer's state, such as `mu`, by the names of the weights."""
     return moments(state.opt_state, state.params)[field]

@@ -11,7 +11,7 @@ from jaxlm.config.load import parse_config
 from jaxlm.model.params import ParamSpec
 from jaxlm.optim.optimizer import Optimizer
 from jaxlm.optim.schedule import decay_schedule
-from tests.helpers import assert_close, tiny
+from tests.helpers import after_updates, assert_close, tiny
 
 SPECS = {
     "layers.0.a.weight": ParamSpec((6, 4), (), "matrix", 0.0, stage="layer", layer=0),
@@ -29,13 +29,7 @@ def run(steps=4, schedule=(), **settings):
     start, *grads = (
         {n: np.float32(rng.normal(size=s) / (1 + 3 * i)) for n, s in SHAPES.items()} for i in range(steps + 1)
     )
-    optimizer = Optimizer(config, SPECS)
-    params = start
-    state = optimizer.init(params)
-    for step, each in enumerate(grads):
-        updates, state = optimizer.update(each, state, params, step=step)
-        params = {name: np.asarray(x + updates[name]) for name, x in params.items()}
-    return start, grads, params
+    return start, grads, after_updates(Optimizer(config, SPECS), start, grads)
 
 
 def by_matrix(function, *arrays):

@@ -6,7 +6,7 @@ import pytest
 from jaxlm.config.load import parse_config
 from jaxlm.model.params import ParamSpec
 from jaxlm.optim.optimizer import Optimizer
-from tests.helpers import assert_close, tiny
+from tests.helpers import after_updates, assert_close, tiny
 
 GATE = "layers.0.mlp.gate.weight"
 UP = "layers.0.mlp.up.weight"
@@ -35,13 +35,7 @@ def run(**settings):
     config = parse_config(tiny(optimizer=dict(lr=0.01, clip_norm=None) | settings, schedule={}))
     rng = np.random.default_rng(0)
     start, *grads = ({name: np.float32(rng.normal(size=spec.shape)) for name, spec in SPECS.items()} for _ in range(4))
-    optimizer = Optimizer(config, SPECS)
-    params = start
-    state = optimizer.init(params)
-    for step, each in enumerate(grads):
-        updates, state = optimizer.update(each, state, params, step=step)
-        params = {name: np.asarray(x + updates[name]) for name, x in params.items()}
-    return start, grads, params
+    return start, grads, after_updates(Optimizer(config, SPECS), start, grads)
 
 
 def torch_steps(make_optimizer, start, grads, names):
