@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxlm.base.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.component_support import check_components_fit
-from jaxlm.config.model import has_attention, is_sparse, window_of
+from jaxlm.config.layer_kinds import has_attention, is_sparse, window_of
 from jaxlm.config.objectives import needs_one_micro_batch, objective_spec
 from jaxlm.config.schema import Config, MeshConfig, ModelConfig
 
@@ -139,11 +139,8 @@ def check_combinations(config: Config) -> None:
     train = config.train
     precision = config.precision
     piped = mesh.pipeline > 1
-    sparse = bool(model.moe.experts)
     grouped = train.remat_layers > 1 or train.remat_method == "block"
     unsupported = {
-        "model.moe with mesh.context": sparse and mesh.context > 1,
-        "model.moe with precision.fp8": sparse and precision.fp8,
         "precision.fp8 with model.retriever.shared": precision.fp8 and model.retriever.shared,
         "precision.fp8 with a precision.compute of float16": precision.fp8 and precision.compute == "float16",
         "model.scan_layers with mesh.pipeline": model.scan_layers and piped,

@@ -70,7 +70,7 @@ class Means(NamedTuple):
     @property
     def minimised(self) -> Array:
         total = sum((term.value for term in self.terms.values()), self.loss.value)
-        return total + self.routing.balance_loss if self.routing else total
+        return total + self.routing.loss if self.routing else total
 
     @property
     def by_name(self) -> dict[str, Mean]:

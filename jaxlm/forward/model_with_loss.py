@@ -16,6 +16,7 @@ from jaxlm.model.params import Params, SplitWeight, bind, param_specs
 from jaxlm.model.transformer import Options, Transformer
 from jaxlm.ops.attention.kernels import HOPPER, make_kernel
 from jaxlm.ops.cross_entropy import loss_chunk
+from jaxlm.ops.grouped.kernels import make_grouped_matmul
 from jaxlm.ops.routing import Routing
 from jaxlm.parallel.collectives import all_gather, local_shard, shard_count
 from jaxlm.parallel.zero import gather_sharded
@@ -31,6 +32,7 @@ def options_for(config: Config, platform: str, capability: float) -> Options:
         offloads=config.train.offload_activations,
         fp8=config.precision.fp8_scaling if config.precision.fp8 else None,
         loss_chunk=loss_chunk(config, platform),
+        grouped_matmul=make_grouped_matmul(config, platform, capability),
     )
 
 

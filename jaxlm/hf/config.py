@@ -9,7 +9,8 @@ from typing import Any
 from jaxlm.base.account import Account, Unsupported
 from jaxlm.base.errors import ConfigError, either
 from jaxlm.config.load import override
-from jaxlm.config.model import DROPOUT_KEYS, MOE_TRAINING_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.model import DROPOUT_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.moe import MOE_TRAINING_KEYS
 from jaxlm.config.objectives import CAUSAL, for_objective, named_spec, objective_spec
 from jaxlm.config.schema import Config, ModelConfig, RopeScaling
 from jaxlm.config.schema.implications import unread_keys

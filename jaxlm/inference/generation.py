@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.log import warn_once
-from jaxlm.config.model import has_attention
+from jaxlm.config.layer_kinds import has_attention
 from jaxlm.inference.engine import Engine, masked_attention, power_of_two
 from jaxlm.inference.prefix_tree import Tokens
 from jaxlm.model.params import Params
@@ -119,7 +119,7 @@ class Generator:
 
         positions = jnp.maximum(start + jnp.arange(tokens.shape[1]) - padding[:, None], 0)
         hidden, head = self.engine.forward(weights, kernel, tokens, positions)
-        return local_logits(hidden[:, -1], head, self.engine.config.vocab_size), updated
+        return local_logits(hidden[:, -1], head, self.engine.config), updated
 
     def next_tokens(
         self, sampling: Sampling, weights: Params, cache: Cache, tokens: Array, rows: dict[str, Array], start: Array

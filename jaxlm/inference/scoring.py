@@ -49,7 +49,7 @@ class Scorer:
         picks, targets = (batch[name].reshape(-1, self.chunk) for name in ("picks", "targets"))
 
         def one_chunk(i: Array, results: Array) -> Array:
-            logits = local_logits(hidden[picks[i]], head, self.engine.config.vocab_size)
+            logits = local_logits(hidden[picks[i]], head, self.engine.config)
             return results.at[i].set(jnp.stack(score_targets(logits, targets[i]), -1))
 
         return lax.fori_loop(0, chunks, one_chunk, jnp.zeros((*picks.shape, 2))).reshape(-1, 2)

@@ -9,12 +9,11 @@ from flax import nnx
 from jax import Array, lax
 from jaxtyping import Bool
 
+from jaxlm.config.attention import BIASED_POSITIONS
 from jaxlm.config.components import component_errors
-from jaxlm.config.model import BIASED_POSITIONS
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import ModelConfig
-from jaxlm.model.layers import BRANCH_OUTPUT, Context, HiddenStates, Linear, Norm
-from jaxlm.model.moe import Matrix
+from jaxlm.model.layers import BRANCH_OUTPUT, Context, HiddenStates, Linear, Matrix, Norm
 from jaxlm.model.params import Scheme
 from jaxlm.ops.attention.biased import Bias, alibi_slopes
 from jaxlm.ops.attention.context import across_context

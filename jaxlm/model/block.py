@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxlm.config.model import has_attention, is_sparse, window_of
+from jaxlm.config.layer_kinds import has_attention, is_sparse, window_of
 from jaxlm.config.schema import ModelConfig
 from jaxlm.model.attention import Attention
 from jaxlm.model.layers import MLP, Context, HiddenStates, Norm

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.layouts import Unit
-from jaxlm.config.model import rotated_size
+from jaxlm.config.rotation import rotated_size
 from jaxlm.config.schema import Fp8Scaling, ModelConfig
 from jaxlm.model.block import Block
 from jaxlm.model.layers import Context, HiddenStates, Linear, Norm, Table
@@ -23,8 +23,10 @@ from jaxlm.ops.attention.biased import sinusoids
 from jaxlm.ops.attention.kernels import Kernel, Segments, numbered, reference_attention
 from jaxlm.ops.dropout import DropoutSeed, dropout, fold
 from jaxlm.ops.embedding import embed, look_up
+from jaxlm.ops.grouped.kernels import GroupedMatmul
+from jaxlm.ops.grouped.reference import reference_grouped_matmul
 from jaxlm.ops.rotary import rotation
-from jaxlm.ops.routing import Routing
+from jaxlm.ops.routing import Routing, no_routing
 from jaxlm.ops.vocabulary import local_logits, score_targets
 from jaxlm.parallel.collectives import all_gather, gather_tokens, local_shard, shard_count, shard_start
 from jaxlm.parallel.zero import gather_sharded
@@ -44,6 +46,7 @@ class Options:
     offloads: bool = False
     fp8: Fp8Scaling | None = None
     loss_chunk: int = 512
+    grouped_matmul: GroupedMatmul = reference_grouped_matmul
 
 
 class Transformer(nnx.Module):
@@ -67,8 +70,8 @@ class Transformer(nnx.Module):
         for _, module in list(nnx.iter_modules(self.layers)):
             if isinstance(module, Linear):
                 module.sequence_parallel = options.sequence_parallel
-                if options.fp8:
-                    module.use_fp8(options.fp8)
+            if options.fp8 and hasattr(module, "use_fp8"):
+                module.use_fp8(options.fp8)
 
     def number_layers(self) -> None:
         for layer, block in enumerate(self.layers):
@@ -101,6 +104,7 @@ class Transformer(nnx.Module):
             start=start,
             sequence_parallel=self.options.sequence_parallel,
             row_weights=row_weights,
+            grouped_matmul=self.options.grouped_matmul,
         )
 
     def embed(self, tokens: Tokens, positions: Tokens, context: Context, types: Tokens | None = None) -> HiddenStates:
@@ -166,8 +170,7 @@ class Transformer(nnx.Module):
                 x = gather_sharded(block)(x, context._replace(dropout_seed=dropout_seed, routings=routings))
                 for routing in routings:
                     assert total
-                    shares = total.shares.at[first + i].set(routing.shares)
-                    total = Routing(total.balance_loss + routing.balance_loss, shares)
+                    total = total.with_layer(first + i, routing)
             return x, total
 
         if remat != "none" or options.fsdp or options.sequence_parallel:
@@ -175,8 +178,7 @@ class Transformer(nnx.Module):
         return run(x, blocks, first)
 
     def no_routing(self) -> Routing | None:
-        experts = self.config.moe.experts
-        return Routing(jnp.float32(0), jnp.zeros((self.config.layers, experts + 1))) if experts else None
+        return no_routing(self.config)
 
     def finish(self, x: HiddenStates) -> HiddenStates:
         """The final hidden states, the same on each device of a tensor group."""
@@ -195,7 +197,7 @@ class Transformer(nnx.Module):
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         """In fp32, over the whole vocabulary on any mesh."""
-        shard = local_logits(hidden.astype(self.options.dtype), self.head_weight, self.config.vocab_size)
+        shard = local_logits(hidden.astype(self.options.dtype), self.head_weight, self.config)
         return all_gather(shard, "vocab", dim=shard.ndim - 1)[..., : self.config.vocab_size]
 
     def log_probs(self, hidden: HiddenStates, targets: Tokens) -> Float[Array, "batch seq"]:
@@ -209,7 +211,7 @@ class Transformer(nnx.Module):
 
         @jax.checkpoint
         def of_token(values: list[Array]) -> Array:
-            return function(local_logits(values[0], head, self.config.vocab_size), *values[1:])
+            return function(local_logits(values[0], head, self.config), *values[1:])
 
         tokens = hidden.reshape(-1, hidden.shape[-1]).astype(self.options.dtype)
         chunk = min(self.options.loss_chunk, len(tokens))

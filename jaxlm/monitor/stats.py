@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from jaxlm.base.paths import write_whole
-from jaxlm.config.model import is_sparse
+from jaxlm.config.layer_kinds import is_sparse
 from jaxlm.config.schema import Config
 
 KINDS = {"norms": r"norm\.", "embedding": "embedding", "attention": r"attention\.", "mlp": r"mlp\.", "head": ""}

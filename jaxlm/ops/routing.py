@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxlm.config.schema import MoeConfig
+from jaxlm.config.layer_kinds import block_count
+from jaxlm.config.schema import ModelConfig, MoeConfig
 from jaxlm.ops.dropout import DropoutSeed, fold
 
 
@@ -25,6 +26,19 @@ class Routing(NamedTuple):
 
     balance_loss: Array
     shares: Float[Array, "layers experts_and_dropped"]
+
+    @property
+    def loss(self) -> Array:
+        """All that the routers add to what is minimised."""
+        return self.balance_loss
+
+    def with_layer(self, layer: Array | int, own: "Routing") -> "Routing":
+        return Routing(self.balance_loss + own.balance_loss, self.shares.at[layer].set(own.shares))
+
+
+def no_routing(model: ModelConfig) -> Routing | None:
+    experts = model.moe.experts
+    return Routing(jnp.float32(0), jnp.zeros((block_count(model), experts + 1))) if experts else None
 
 
 def route(x: Float[Array, "batch seq width"], router: Float[Array, "width experts"], config: MoeConfig) -> Routes:

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jaxlm.config.schema import ModelConfig
 from jaxlm.parallel.collectives import pmax, psum, shard_start
 
 Logits = Float[Array, "... vocab_shard"]
@@ -18,8 +19,15 @@ def without_padding(logits: Logits, vocab_size: int) -> Logits:
     return jnp.where(token_ids(logits) < vocab_size, logits, -jnp.inf)
 
 
-def local_logits(hidden: Float[Array, "... width"], head: Float[Array, "vocab_shard width"], vocab_size: int) -> Logits:
-    return without_padding(jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32), vocab_size)
+def soft_capped(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def local_logits(
+    hidden: Float[Array, "... width"], head: Float[Array, "vocab_shard width"], model: ModelConfig
+) -> Logits:
+    logits = jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
+    return without_padding(soft_capped(logits, model.logit_softcap), model.vocab_size)
 
 
 def log_sum_exp(logits: Logits) -> Float[Array, "..."]:

@@ -22,6 +22,7 @@ MESH_AXIS: dict[str, str | None] = {
     "sequence": CONTEXT,
     "experts": EXPERT,
     **dict.fromkeys(("width", "head_dim", "positions", "routes", "operands", "types", "pixels", "outputs")),
+    "latent": None,
     "replicated": None,  # any axis of a user's parameter
 }
 

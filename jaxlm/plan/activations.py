@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import jax
 
+from jaxlm.config.attention import BIASED_POSITIONS
 from jaxlm.config.devices import accumulation_steps, micro_batch
+from jaxlm.config.layer_kinds import is_sparse
 from jaxlm.config.layouts import held_micro_batches, slots
-from jaxlm.config.model import BIASED_POSITIONS, is_sparse
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config
 from jaxlm.model.recompute import policy

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from jaxlm.config.model import has_attention, window_of
+from jaxlm.config.layer_kinds import has_attention, window_of
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.forward.build import Architecture, architecture_of

@@ -3,9 +3,9 @@
 import math
 
 from jaxlm.base.errors import divisors, either
+from jaxlm.config.attention import BIASED_POSITIONS
 from jaxlm.config.devices import accumulation_steps, micro_batch
 from jaxlm.config.layouts import bubble, device_count, stages
-from jaxlm.config.model import BIASED_POSITIONS
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.ops.attention.kernels import choose_kernel, cudnn_obstacle

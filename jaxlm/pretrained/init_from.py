@@ -16,9 +16,11 @@ from jaxlm.base.log import warn_once
 from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.saved import SavedModel, Weights, from_checkpoint
 from jaxlm.cluster.peers import Peers
-from jaxlm.config.model import INIT_KEYS, MOE_TRAINING_KEYS, ROTARY_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.model import INIT_KEYS, TRAINING_KEYS, resolve_model
+from jaxlm.config.moe import MOE_TRAINING_KEYS
 from jaxlm.config.objectives import FOLDERS, for_objective, named_spec, objective_spec
 from jaxlm.config.resolve import resolve
+from jaxlm.config.rotation import ROTARY_KEYS
 from jaxlm.config.schema import Config, DataConfig, ImageInput, ModelConfig
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.tokenize.tokenizer import load_tokenizer, vocab_fingerprints

@@ -59,7 +59,7 @@ class Slot:
         def run(trained: Params, x: Array) -> Any:
             params = self.plan.layout.for_model(weights | trained)
             y, routing = self.plan.model.run_unit(params, x, part, self.unit, first)
-            return (y, routing and routing.balance_loss), routing
+            return (y, routing and routing.loss), routing
 
         (y, _), pull_back, routing = jax.vjp(run, only(weights, self.trained), x, has_aux=True)
         saved, self.structure = jax.tree.flatten(pull_back)

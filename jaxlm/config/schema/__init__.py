@@ -8,11 +8,14 @@ from jaxlm.config.schema.custom import Custom
 from jaxlm.config.schema.data import Cloze, DataConfig, EvalSet, Images, Masking, Questions, Source
 from jaxlm.config.schema.devices import ClusterConfig, CompilerConfig, MeshConfig
 from jaxlm.config.schema.keys import REQUIRED, keys_of, setting
-from jaxlm.config.schema.model import ImageInput, Init, ModelConfig, MoeConfig, Mup, Positions, Retriever, RopeScaling
+from jaxlm.config.schema.mla import Mla
+from jaxlm.config.schema.model import ImageInput, Init, ModelConfig, Mtp, Mup, Positions, Retriever
+from jaxlm.config.schema.moe import MoeConfig
 from jaxlm.config.schema.monitoring import EvalConfig, Prometheus, StatsConfig, TraceConfig, TrackerConfig, Wandb
 from jaxlm.config.schema.optimizer import Group, OptimizerConfig, ScheduleConfig, ScheduleKind
 from jaxlm.config.schema.precision import Fp8Scaling, LossScale, PrecisionConfig
 from jaxlm.config.schema.root import Config, as_dict
+from jaxlm.config.schema.rotation import RopeScaling
 from jaxlm.config.schema.safeguards import CheckpointConfig, GuardConfig, ResumeConfig, StopConfig
 from jaxlm.config.schema.train import Ramp, Stage, StageData, StageSchedule, TrainConfig
 
@@ -36,8 +39,10 @@ __all__ = [
     "LossScale",
     "Masking",
     "MeshConfig",
+    "Mla",
     "ModelConfig",
     "MoeConfig",
+    "Mtp",
     "Mup",
     "OptimizerConfig",
     "Positions",

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from jaxlm.config.schema.keys import Need, section, setting
+from jaxlm.config.schema.mla import Mla
+from jaxlm.config.schema.moe import EXPERTS, MoeConfig
 from jaxlm.config.schema.objectives import CAUSAL, IMAGES, MASKED, ON_TEXT, RETRIEVAL, TEXT_ENCODERS
+from jaxlm.config.schema.rotation import RopeScaling
 
 Positions = Literal["rope", "learned", "absolute", "alibi", "relative_one_q", "relative_one_q_no_proj", "none"]
 Init = Literal[
@@ -12,48 +15,7 @@ Init = Literal[
     "xavier_normal", "orthogonal", "scaled_orthogonal", "fan_in", "inverse_width",
 ]  # fmt: skip
 
-EXPERTS = Need(lambda config: config.model.moe.experts, import_note="The model has no experts.")
-DROPS_TOKENS = Need(lambda config: config.model.moe.capacity_factor, import_note="No token is dropped.")
 ROTARY = Need(lambda config: config.model.positions == "rope", import_note="Nothing is rotated.")
-
-
-@dataclass(frozen=True)
-class RopeScaling:
-    factor: float = setting(1.0, "Llama 3 scaling divides the slow frequencies by this. 1 turns it off.", low=1)
-    low_freq_factor: float = setting(1.0, "Waves longer than `original_length` over this are scaled in full.", above=0)
-    high_freq_factor: float = setting(4.0, "Waves shorter than `original_length` over this are not scaled.", above=0)
-    original_length: int = setting(8192, "The context length before scaling.", low=1)
-
-
-@dataclass(frozen=True)
-class MoeConfig:
-    experts: int = setting(
-        None,
-        "Mixture of experts (MoE): MLPs of `mlp_width` in each sparse layer. None or 0: a dense model.",
-        low=0,
-        is_switch=True,
-    )
-    top_k: int = setting(2, "Experts for each token.", low=1)
-    every: int = setting(1, "Layers n, 2n and so on are sparse, counted from 1.", low=1)
-    normalize: bool = setting(None, "Scale a token's gates to a sum of 1. None: if `top_k` is above 1.")
-    capacity_factor: float | None = setting(
-        None,
-        "An expert takes this many times its even share of a sequence. None: nothing is dropped.",
-        above=0,
-        resume="alters",
-    )
-    overflow: Literal["causal", "priority", "uniform"] = setting(
-        "causal",
-        "Who keeps a place at a full expert: the earlier token, the likelier, or one at random.",
-        resume="alters",
-        needs=(DROPS_TOKENS,),
-    )
-    reserved_expert: bool = setting(
-        False, "One more expert takes the overflow, which otherwise skips the MLP.", needs=(DROPS_TOKENS,)
-    )
-    aux_weight: float = setting(
-        0.01, "Weight of each sparse layer's load-balancing loss. Logged apart from `loss`.", low=0, resume="alters"
-    )
 
 
 @dataclass(frozen=True)
@@ -83,6 +45,12 @@ class Mup:
 
 
 @dataclass(frozen=True)
+class Mtp:
+    depth: int = setting(0, "Multi-token prediction: this many more blocks, each for one token further on.", low=0)
+    weight: float = setting(0.3, "Weight of the mean of their losses. Logged apart.", low=0, resume="alters")
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     objective: ClassVar[str] = "causal_lm"  # no setting: `resolve` picks the subclass for the config's objective
 
@@ -94,8 +62,8 @@ class ModelConfig:
     head_dim: int = setting(None, "Size of a head. None: `width` / `heads`.", low=2)
     mlp_width: int = setting(None, "Size of the MLP, or of each of its two branches. None: 4 x `width`.", low=1)
     gated_mlp: bool = setting(True, "The activation gates a second branch. With `silu` that is SwiGLU.")
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu"] = setting(
-        "silu", "The MLP's activation. `gelu` is exact, and `gelu_tanh` is GPT-2's approximation."
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "squared_relu", "clamped_swiglu"] = setting(
+        "silu", "The MLP's activation. `gelu` is exact, `gelu_tanh` is GPT-2's, and `clamped_swiglu` is gpt-oss's."
     )
     norm: Literal["rms", "layer", "nonparametric"] = setting(
         "rms", "RMSNorm, LayerNorm, or LayerNorm with no gain or bias."
@@ -103,14 +71,28 @@ class ModelConfig:
     post_norm: bool = setting(False, "As in BERT: norms follow the embedding and each residual sum, and no others.")
     parallel_residual: bool = setting(False, "The attention and the MLP both read the block's input.")
     qk_norm: bool = setting(False, "RMSNorm on each head's query and key, before the rotation.")
+    qk_norm_across_heads: bool = setting(
+        False, "`qk_norm` takes all heads as one vector, with a gain for each element."
+    )
     attention_norms: str | None = setting(
         None, "Norms of the kind `norm`, as letters: Q and K for each head, P before the output projection."
     )
+    pre_norm: bool = setting(True, "A norm on each branch's input. OLMo 2 has only `branch_norm`, and Gemma has both.")
     branch_norm: bool = setting(False, "A norm on each branch's output, before the residual sum.")
     residual_after_norm: bool = setting(False, "Each branch is added to its normalised input.")
     fp32_residual: bool = setting(False, "Keep the residual stream in fp32.", resume="alters")
     attention_pattern: str = setting(
         "all", "`all`, `none`, or FXMY such as `F4M2`: attention in the first 1/X of the layers, then in every Yth."
+    )
+    attention_scale: float | None = setting(None, "Multiplies attention's scores. None: 1 / root `head_dim`.", above=0)
+    attention_softcap: float | None = setting(None, "Each score s becomes cap x tanh(s / cap).", above=0)
+    attention_sinks: bool = setting(False, "Each head has a learnt score that joins its softmax and adds no value.")
+    mla: Mla = section(Mla, objectives=(CAUSAL,))
+    embedding_multiplier: float = setting(1.0, "Multiplies the tokens' embeddings.", above=0, objectives=ON_TEXT)
+    residual_multiplier: float = setting(1.0, "Multiplies what each branch adds to the stream.", above=0)
+    logit_multiplier: float = setting(1.0, "Multiplies the logits.", above=0, objectives=(CAUSAL,))
+    logit_softcap: float | None = setting(
+        None, "Each logit z then becomes cap x tanh(z / cap).", above=0, objectives=(CAUSAL,)
     )
     qkv_bias: bool = setting(False, "Biases on the query, key and value projections.")
     attention_out_bias: bool = setting(False, "A bias on the attention's output projection.")
@@ -127,10 +109,26 @@ class ModelConfig:
     )
     rope_theta: float = setting(10_000.0, "Base of RoPE's frequencies.", above=0, tag="rotary", needs=(ROTARY,))
     rope_scaling: RopeScaling = section(RopeScaling, tag="rotary", needs=(ROTARY,))
+    rope_pattern: str | None = setting(
+        None, "Letters that repeat over the layers: R rotates, and N has no positions. None: all R.", needs=(ROTARY,)
+    )
+    window_rope_theta: float | None = setting(
+        None,
+        "Layers with a window rotate by this base, with no scaling. None: as the others.",
+        above=0,
+        tag="rotary",
+        needs=(ROTARY,),
+        objectives=(CAUSAL,),
+    )
     sliding_window: int | None = setting(
         None, "How many tokens each sees, itself included. None: all.", low=1, objectives=(CAUSAL,)
     )
     full_attention_layers: int = setting(0, "This many of the first layers have no window.", low=0)
+    window_pattern: str | None = setting(
+        None,
+        "Letters that repeat over the layers: L (local) has the window, and G (global) has none. None: all L.",
+        objectives=(CAUSAL,),
+    )
     token_types: int = setting(
         0, "Rows of a table that tells the parts of an encoder's input apart.", low=0, objectives=TEXT_ENCODERS
     )
@@ -140,6 +138,7 @@ class ModelConfig:
     image: ImageInput = section(ImageInput, objectives=(IMAGES,))
     retriever: Retriever = section(Retriever, objectives=(RETRIEVAL,))
     moe: MoeConfig = section(MoeConfig, objectives=(CAUSAL,), needs=(EXPERTS,))
+    mtp: Mtp = section(Mtp, objectives=(CAUSAL,))
     embedding_dropout: float | None = setting(
         None,
         "Dropout on the embedding. None: that of `train.init_from`, or 0.",

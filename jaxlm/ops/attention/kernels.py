@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.base.errors import ConfigError
-from jaxlm.config.model import BIASED_POSITIONS
+from jaxlm.config.attention import BIASED_POSITIONS
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.ops.attention import packed
