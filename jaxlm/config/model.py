@@ -57,6 +57,10 @@ def check_block(model: ModelConfig) -> None:
     forms = [key for key in ("post_norm", "parallel_residual", "residual_after_norm") if getattr(model, key)]
     if len(forms) > 1:
         raise ConfigError(f"model.{forms[0]} and model.{forms[1]} are two forms of the block. Set only one.")
+    if not model.pre_norm and (model.post_norm or model.residual_after_norm):
+        raise ConfigError(f"model.{forms[0]} needs the norms that model.pre_norm=False takes away. Leave one out.")
+    if model.activation == "clamped_swiglu" and not model.gated_mlp:
+        raise ConfigError("model.activation=clamped_swiglu needs two branches. Set model.gated_mlp to True.")
 
 
 def check_init(model: ModelConfig) -> None:

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.layouts import Unit
 from jaxlm.config.rotation import rotated_size
-from jaxlm.config.schema import Fp8Scaling, ModelConfig
+from jaxlm.config.schema import Fp8Scaling, ModelConfig, RopeScaling
 from jaxlm.model.block import Block
 from jaxlm.model.layers import Context, HiddenStates, Linear, Norm, Table
 from jaxlm.model.params import SplitWeight, annotate
@@ -27,6 +27,7 @@ from jaxlm.ops.grouped.kernels import GroupedMatmul
 from jaxlm.ops.grouped.reference import reference_grouped_matmul
 from jaxlm.ops.rotary import rotation
 from jaxlm.ops.routing import Routing, no_routing
+from jaxlm.ops.scaling import multiplied
 from jaxlm.ops.vocabulary import local_logits, score_targets
 from jaxlm.parallel.collectives import all_gather, gather_tokens, local_shard, shard_count, shard_start
 from jaxlm.parallel.zero import gather_sharded
@@ -89,9 +90,11 @@ class Transformer(nnx.Module):
     ) -> Context:
         config = self.config
         positions = local_shard(positions, "sequence")
-        turn = None
+        turn = window_turn = None
         if config.positions == "rope":
             turn = rotation(positions, rotated_size(config), config.rope_theta, config.rope_scaling)
+        if config.window_rope_theta:
+            window_turn = rotation(positions, rotated_size(config), config.window_rope_theta, RopeScaling())
         start = shard_start("sequence", positions.shape[1])
         if self.options.sequence_parallel:
             start += shard_start("stream", positions.shape[1] // shard_count("stream"))
@@ -99,6 +102,7 @@ class Transformer(nnx.Module):
             kernel=self.options.kernel,
             dtype=self.options.dtype,
             rotation=turn,
+            window_rotation=window_turn,
             segments=None if segments is None else numbered(segments),
             dropout_seed=dropout_seed,
             start=start,
@@ -109,7 +113,7 @@ class Transformer(nnx.Module):
 
     def embed(self, tokens: Tokens, positions: Tokens, context: Context, types: Tokens | None = None) -> HiddenStates:
         x = embed(self.embedding.weight.get_value(), local_shard(tokens, "sequence"), context.sequence_parallel)
-        return self.add_positions(x, positions, context, types)
+        return self.add_positions(multiplied(x, self.config.embedding_multiplier), positions, context, types)
 
     def add_positions(
         self, x: HiddenStates, positions: Tokens, context: Context, types: Tokens | None = None
@@ -185,6 +189,7 @@ class Transformer(nnx.Module):
         config = self.config
         x = x if self.final_norm is None else self.final_norm(x)
         x = x * (config.mup.base_width / config.width) if config.mup.base_width else x
+        x = multiplied(x, config.logit_multiplier)  # the head is linear, and these are fewer than the logits
         return gather_tokens(x.astype(self.options.dtype), self.options.sequence_parallel)
 
     @property

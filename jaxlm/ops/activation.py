@@ -14,6 +14,8 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "squared_relu": lambda x: jax.nn.relu(x) ** 2,
 }
+CLAMP = 7.0
+GELU_SLOPE = 1.702  # with it, a sigmoid is near the normal distribution's CDF
 
 
 def activate(name: str, x: Array, gated: Array | None = None) -> Array:
@@ -23,10 +25,18 @@ def activate(name: str, x: Array, gated: Array | None = None) -> Array:
 
     @jax.checkpoint
     def apply(x: Array, gated: Array | None) -> Array:
+        if name == "clamped_swiglu" and gated is not None:
+            return clamped_swiglu(x.astype(jnp.float32), gated.astype(jnp.float32)).astype(x.dtype)
         y = FUNCTIONS[name](x.astype(jnp.float32))
         return (y if gated is None else y * gated).astype(x.dtype)
 
     return apply(x, gated)
+
+
+def clamped_swiglu(gate: Array, up: Array) -> Array:
+    gate = jnp.where(gate > CLAMP, CLAMP, gate)  # `minimum` would halve the gradient at 7, which bf16 often hits
+    up = jnp.where(jnp.abs(up) > CLAMP, CLAMP * jnp.sign(up), up)
+    return gate * jax.nn.sigmoid(GELU_SLOPE * gate) * (up + 1)
 
 
 def reference_swiglu(gate: Array, up: Array) -> Array:

@@ -14,12 +14,14 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxlm.config.schema import Config
+from jaxlm.ops.scaling import soft_capped
 from jaxlm.parallel.collectives import pmax, psum, shard_start
 
 Hidden = Float[Array, "tokens width"]
 Head = Float[Array, "padded_vocab width"]
 Targets = Int[Array, " tokens"]
 Weights = Float[Array, " tokens"]
+Cap = float | None  # a soft cap on the logits
 
 LOSS_CHUNK = {"gpu": 4096, "cpu": 512}  # tokens
 
@@ -36,31 +38,43 @@ def loss_chunk(config: Config, platform: str) -> int:
 
 
 def reference_cross_entropy(
-    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float
+    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float, cap: Cap = None
 ) -> CrossEntropy:
     logits = jnp.einsum("td,vd->tv", hidden, head[:vocab_size], preferred_element_type=jnp.float32)
+    logits = soft_capped(logits, cap)
     log_sum = jax.nn.logsumexp(logits, axis=-1)
     cross_entropy = jnp.sum(weights * (log_sum - logits[jnp.arange(len(targets)), targets]))
     return CrossEntropy(cross_entropy + z_loss * jnp.sum(weights * log_sum**2), lax.stop_gradient(cross_entropy))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6, 7))
 def chunked_cross_entropy(
-    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float, chunk: int
+    hidden: Hidden,
+    head: Head,
+    targets: Targets,
+    weights: Weights,
+    vocab_size: int,
+    z_loss: float,
+    chunk: int,
+    cap: Cap = None,
 ) -> CrossEntropy:
     """`head` may be one shard of the vocabulary. Fold any scale into `weights`, where it can prevent an underflow."""
-    return _forward(hidden, head, targets, weights, vocab_size, z_loss, chunk)[0]  # the compiler drops the gradients
+    return _forward(hidden, head, targets, weights, vocab_size, z_loss, chunk, cap)[
+        0
+    ]  # the compiler drops the gradients
 
 
 def _one_chunk(
-    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float
+    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float, cap: Cap
 ) -> tuple[CrossEntropy, Hidden, Head, Weights]:
     start = shard_start("vocab", len(head))
     rows = jnp.arange(len(hidden))
     logits = jnp.einsum("td,vd->tv", hidden, head)
     columns = jnp.where(targets < start, len(head), targets - start)  # out of range on the other shards
     picked = psum(logits.at[rows, columns].get(mode="fill", fill_value=0).astype(jnp.float32), "vocab")
-    logits = jnp.where(start + jnp.arange(len(head)) < vocab_size, logits.astype(jnp.float32), -jnp.inf)
+    picked = soft_capped(picked, cap)
+    capped = soft_capped(logits.astype(jnp.float32), cap)
+    logits = jnp.where(start + jnp.arange(len(head)) < vocab_size, capped, -jnp.inf)
     # A large vocabulary is shifted further, so that the sum stays within fp16's range.
     shift = pmax(logits.max(-1), "vocab") + max(math.log(vocab_size / 2**14), 0)
     odds = jnp.exp(logits - shift[:, None])
@@ -73,6 +87,9 @@ def _one_chunk(
     # narrow side of each matmul saves a pass over the logits.
     pull = 1 + 2 * z_loss * log_sum
     at_target = jnp.exp(picked - shift) - total / pull
+    if cap:  # through the tanh
+        odds *= 1 - (capped / cap) ** 2
+        at_target *= 1 - (picked / cap) ** 2
     odds = (
         odds.astype(hidden.dtype)
         .at[rows, columns]
@@ -86,7 +103,7 @@ def _one_chunk(
 
 @jax.named_scope("loss")
 def _forward(
-    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float, chunk: int
+    hidden: Hidden, head: Head, targets: Targets, weights: Weights, vocab_size: int, z_loss: float, chunk: int, cap: Cap
 ) -> tuple[CrossEntropy, tuple[Hidden, Head, Weights]]:
     tokens = len(hidden)
     chunks = -(-tokens // chunk)
@@ -96,7 +113,7 @@ def _forward(
         return x.reshape(chunks, -1, *x.shape[1:])
 
     def visit(d_head: Head, part: tuple[Hidden, Targets, Weights]) -> tuple[Head, Any]:
-        losses, d_hidden, d_part, d_weights = _one_chunk(part[0], head, part[1], part[2], vocab_size, z_loss)
+        losses, d_hidden, d_part, d_weights = _one_chunk(part[0], head, part[1], part[2], vocab_size, z_loss, cap)
         return d_head + d_part, (losses, d_hidden, d_weights)
 
     parts = (split(hidden), split(targets), split(weights))
@@ -105,7 +122,9 @@ def _forward(
     return jax.tree.map(jnp.sum, losses), (d_hidden, d_head.astype(head.dtype), d_weights.ravel()[:tokens])
 
 
-def _backward(_vocab: int, _z: float, _chunk: int, saved: tuple[Hidden, Head, Weights], grad: CrossEntropy) -> tuple:
+def _backward(
+    _vocab: int, _z: float, _chunk: int, _cap: Cap, saved: tuple[Hidden, Head, Weights], grad: CrossEntropy
+) -> tuple:
     d_hidden, d_head, d_weights = saved
     scale = psum(grad.total, "vocab")  # each shard's copy of the loss depends on this shard's logits
     return *((x * scale).astype(x.dtype) for x in (d_hidden, d_head)), None, d_weights * grad.total

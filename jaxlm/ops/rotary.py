@@ -1,28 +1,30 @@
-"""Rotary positions, in the half-split form, with Llama 3's scaling."""
+"""Rotary positions, in the half-split form."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxlm.config.rotation import attention_factor
 from jaxlm.config.schema import RopeScaling
+from jaxlm.ops.frequencies import frequencies
+from jaxlm.ops.scaling import multiplied
+from jaxlm.parallel.collectives import pmax
 
 # Cosines and signed sines, as wide as the part of a head that turns.
 Rotation = tuple[Float[Array, "#batch seq 1 dim"], Float[Array, "#batch seq 1 dim"]]
 
 
-def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> np.ndarray:
-    plain = theta ** -(np.arange(0, head_dim, 2, dtype=np.float64) / head_dim)
-    turns = scaling.original_length * plain / (2 * np.pi)  # how often each wave fits in the original context
-    kept = np.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
-    return plain * (kept + (1 - kept) / scaling.factor)
-
-
-def rotation(positions: Int[Array, "#batch seq"], head_dim: int, theta: float, scaling: RopeScaling) -> Rotation:
-    # Always fp32: bf16 cannot tell position 257 from 256.
-    angles = positions[..., None, None].astype(jnp.float32) * frequencies(head_dim, theta, scaling).astype(np.float32)
-    cos = jnp.cos(angles)
-    sin = jnp.sin(angles)
+def rotation(positions: Int[Array, "#batch seq"], size: int, theta: float, scaling: RopeScaling) -> Rotation:
+    """For this device's part of each sequence."""
+    speeds = jnp.float32(frequencies(size, theta, scaling))
+    if scaling.kind == "longrope":  # each row decides for itself, so that no batch or layout changes the result
+        is_long = pmax(positions.max(1), "sequence") >= scaling.original_length
+        long_speeds = jnp.float32(frequencies(size, theta, scaling, is_long=True))
+        speeds = jnp.where(is_long[:, None, None, None], long_speeds, speeds)
+    angles = positions[..., None, None].astype(jnp.float32) * speeds  # bf16 cannot tell position 257 from 256
+    cos = multiplied(jnp.cos(angles), attention_factor(scaling))
+    sin = multiplied(jnp.sin(angles), attention_factor(scaling))
     return jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1)
 
 

@@ -5,6 +5,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.config.schema import ModelConfig
+from jaxlm.ops.scaling import soft_capped
 from jaxlm.parallel.collectives import pmax, psum, shard_start
 
 Logits = Float[Array, "... vocab_shard"]
@@ -17,10 +18,6 @@ def token_ids(logits: Logits) -> Int[Array, " vocab_shard"]:
 
 def without_padding(logits: Logits, vocab_size: int) -> Logits:
     return jnp.where(token_ids(logits) < vocab_size, logits, -jnp.inf)
-
-
-def soft_capped(x: Array, cap: float | None) -> Array:
-    return cap * jnp.tanh(x / cap) if cap else x
 
 
 def local_logits(

@@ -44,4 +44,5 @@ def cross_entropy(model: Transformer, hidden: HiddenStates, batch: Batch, z_loss
         model.config.vocab_size,
         z_loss,
         model.options.loss_chunk,
+        model.config.logit_softcap,
     )
