@@ -16,7 +16,7 @@ from jaxlm.config.schema import ModelConfig
 
 Params = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
-Role = Literal["matrix", "embedding", "head", "router", "gain", "bias", "fp8_scales"]
+Role = Literal["matrix", "embedding", "head", "router", "gain", "bias", "balance_bias", "fp8_scales"]
 Stage = Literal["embedding", "layer", "head"]  # below the blocks, in one, or above them
 InitFunction = Callable[[Array, tuple[int, ...]], Array]  # from a key and a shape, as in `jax.nn.initializers`
 
@@ -49,13 +49,23 @@ class ParamSpec:
         return self.role in ("matrix", "embedding", "head", "router")
 
     @property
+    def is_in_block(self) -> bool:
+        """The blocks of multi-token prediction count, although they stand above the layers."""
+        return self.layer is not None
+
+    @property
     def computes_in_fp32(self) -> bool:
         """Our gains, biases and routers are small. A stock layer's would promote its result to fp32 too."""
-        return self.role in ("gain", "bias", "router", "fp8_scales") and self.init is not None
+        return self.role in ("gain", "bias", "router", "balance_bias", "fp8_scales") and self.init is not None
 
 
 Specs = dict[str, ParamSpec]
-DEFAULT_INITS: dict[Role, Scheme | float] = {"embedding": Scheme("embedding_init"), "gain": 1.0, "bias": 0.0}
+DEFAULT_INITS: dict[Role, Scheme | float] = {
+    "embedding": Scheme("embedding_init"),
+    "gain": 1.0,
+    "bias": 0.0,
+    "balance_bias": 0.0,
+}
 
 
 def declare(role: Role, init: Scheme | None = None, /, **sizes: int) -> nnx.Param[Any]:
@@ -100,7 +110,7 @@ class SplitWeight:
 
 def mup_ratio(model: ModelConfig, spec: ParamSpec) -> float:
     """A hidden matrix's fan-in over the base model's. It is 1 for any other parameter, and without muP."""
-    if not (model.mup.base_width and spec.is_matrix and spec.stage == "layer"):
+    if not (model.mup.base_width and spec.is_matrix and spec.is_in_block):
         return 1.0
     if spec.axes[-2] == "mlp" and model.mup.base_mlp_width:
         return model.mlp_width / model.mup.base_mlp_width

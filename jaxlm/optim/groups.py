@@ -31,7 +31,13 @@ def group_of(config: Config, name: str) -> Group:
 
 def check_groups(config: Config, specs: Specs) -> None:
     for i, group in enumerate(config.optimizer.groups):
-        if not any(re.search(group.pattern, name) for name in specs):
+        roles = {spec.role for name, spec in specs.items() if re.search(group.pattern, name)}
+        if roles == {"balance_bias"}:
+            raise ConfigError(
+                f"optimizer.groups.{i}.pattern ({group.pattern!r}) matches only balance biases, which no optimizer "
+                "moves. Leave the group out, and set model.moe.balance_rate: 0 holds them still."
+            )
+        if not roles:
             names = [name for name, spec in specs.items() if not spec.layer]
             raise ConfigError(
                 f"optimizer.groups.{i}.pattern ({group.pattern!r}) of the group {group.name!r} matches no parameter. "
@@ -58,7 +64,7 @@ def trainable_names(config: Config, specs: Specs) -> frozenset[str]:
 
 def layers_below_head(spec: ParamSpec, layers: int) -> int:
     if spec.layer is not None:
-        return layers - spec.layer
+        return max(layers - spec.layer, 0)  # multi-token prediction's blocks are a part of the head
     return layers + 1 if spec.stage == "embedding" else 0
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlm.config.moe import sparse_blocks
 from jaxlm.config.schema import ModelConfig
 from jaxlm.forward.losses import Batch, Mean
 from jaxlm.ops.routing import Routing
@@ -30,6 +31,7 @@ def make_train_step(plan: StepPlan) -> TrainStep:
         batch, weight = prepare_batch(plan, batch, scale, state.step)
         means, grads = batch_gradients(plan, plan.inputs_of(state), batch)
         fp8_maxima = jnp.array([grads.pop(name) for name in plan.layout.fp8_scales])
+        expert_loads = means.routing.loads if means.routing else None  # counts, which have no loss scale in them
         means, grads = jax.tree.map(lambda x: x / scale, (means, grads))
         new_state, metrics = apply_gradients(
             plan,
@@ -39,6 +41,7 @@ def make_train_step(plan: StepPlan) -> TrainStep:
             total_loss=means.minimised,
             has_targets=weight != 0,
             fp8_maxima=fp8_maxima,
+            expert_loads=expert_loads,
         )
         metrics |= {name: mean.value for name, mean in means.by_name.items()}
         if means.routing:
@@ -52,13 +55,14 @@ def make_train_step(plan: StepPlan) -> TrainStep:
 
 
 def routing_metrics(model: ModelConfig, routing: Routing) -> Metrics:
-    shares = routing.shares[model.moe.every - 1 :: model.moe.every]
-    return {
+    shares = routing.shares[jnp.array(sparse_blocks(model))]
+    metrics = {
         "moe_balance_loss": routing.balance_loss,
         "moe_max_load": shares[:, :-1].max() * model.moe.experts,
         "moe_min_load": shares[:, :-1].min() * model.moe.experts,
         "moe_dropped": shares[:, -1].mean(),
     }
+    return metrics | ({"moe_z_loss": routing.z_loss} if model.moe.z_loss else {})
 
 
 def evaluate_batch(plan: StepPlan, state: TrainState, batch: Batch) -> tuple[dict[str, Mean], Array]:

@@ -11,6 +11,7 @@ from jaxlm.model.params import Params
 from jaxlm.optim.guards import for_step, judge
 from jaxlm.optim.loss_scale import can_back_off, current_scale, update_scaler
 from jaxlm.optim.schedule import rate_schedule
+from jaxlm.step.balance import rebalanced
 from jaxlm.step.fp8_scales import update_scaling
 from jaxlm.step.state import StepPlan, TrainState
 
@@ -24,6 +25,7 @@ def apply_gradients(
     total_loss: Array,
     has_targets: Array,
     fp8_maxima: Array,
+    expert_loads: Array | None = None,
 ) -> tuple[TrainState, dict[str, Any]]:
     """The next state, and the metrics of the update.
 
@@ -46,6 +48,9 @@ def apply_gradients(
             grads, opt_state, weights, step=state.step, rate_factor=rate_factor, loss=total_loss
         )
         new_weights = optax.apply_updates(weights, updates)
+    if expert_loads is not None:
+        new_weights |= rebalanced(plan, state.params, expert_loads)
+        weights = {name: state.params[name] for name in new_weights}
 
     finite = jnp.isfinite(grad_norm) & jnp.isfinite(total_loss) & jnp.isfinite(fp8_maxima).all()
     excused = can_back_off(config.precision, state.scaler) & jnp.isfinite(total_loss)

@@ -13,7 +13,7 @@ DROPS_TOKENS = Need(lambda config: config.model.moe.capacity_factor, import_note
 class MoeConfig:
     experts: int = setting(
         None,
-        "Mixture of experts (MoE): MLPs of `mlp_width` in each sparse layer. None or 0: a dense model.",
+        "Mixture of experts (MoE): routed MLPs in each sparse layer. None or 0: a dense model.",
         low=0,
         is_switch=True,
     )
@@ -28,7 +28,7 @@ class MoeConfig:
     top_groups: int = setting(1, "A token's experts come from this many of the best groups.", low=1)
     gate_scale: float = setting(1.0, "Multiplies the gates, after `normalize`.", above=0)
     balance_bias: bool = setting(
-        False, "Balance with no loss: a bias for each expert shifts which are chosen, and not their gates."
+        False, "A bias for each expert shifts which are chosen, and not their gates. `aux_weight` still applies."
     )
     balance_rate: float = setting(
         1e-3, "Each update moves that bias by this much, against the expert's excess load.", low=0, resume="alters"
@@ -53,7 +53,10 @@ class MoeConfig:
         0.01, "Weight of each sparse layer's load-balancing loss. Logged apart from `loss`.", low=0, resume="alters"
     )
     z_loss: float = setting(
-        0.0, "Weight of each router's z-loss: its logits' log-sum, squared. Logged apart.", low=0, resume="alters"
+        0.0,
+        "Weight of each router's z-loss: its logits' log-sum, squared. Logged as `moe_z_loss`.",
+        low=0,
+        resume="alters",
     )
     kernel: Literal["auto", "mosaic", "reference"] = setting(
         "auto",

@@ -38,7 +38,7 @@ def is_orthogonalised(spec: ParamSpec, matrices: str) -> bool:
         return matrices != "blocks"
     if spec.role == "embedding":
         return matrices == "megatron" and "vocab" not in spec.axes
-    return spec.role == "matrix" and spec.stage == "layer" and len(spec.shape) >= 2
+    return spec.role == "matrix" and spec.is_in_block and len(spec.shape) >= 2
 
 
 def muon(
