@@ -22,6 +22,8 @@ from jaxlm.model.params import Params
 from jaxlm.ops.attention.biased import Bias
 from jaxlm.ops.attention.blocked import MASKED
 from jaxlm.ops.attention.kernels import Kernel, Queries
+from jaxlm.ops.attention.sinks import Sinks, softmax
+from jaxlm.ops.vocabulary import soft_capped
 from jaxlm.parallel.mesh import batch_sharding, compute_capability, make_mesh, replicated, target_platform
 from jaxlm.step.layout import Layout
 from jaxlm.step.state import StepPlan
@@ -124,7 +126,14 @@ def engine_beside_run(step_plan: StepPlan) -> Engine:
 
 
 def masked_attention(
-    q: Queries, k: KeysByHead, v: KeysByHead, visible: Visible, distance: Distance, bias: Bias | None
+    q: Queries,
+    k: KeysByHead,
+    v: KeysByHead,
+    visible: Visible,
+    distance: Distance,
+    bias: Bias | None = None,
+    softcap: float | None = None,
+    sinks: Sinks = None,
 ) -> Queries:
     """The number of queries is a power of two. Only a chunk of them has scores at a time."""
     batch, length, _, dim = q.shape
@@ -135,11 +144,11 @@ def masked_attention(
         own = lax.dynamic_slice_in_dim(q, start, chunk, axis=1)
         part = own.swapaxes(1, 2).reshape(batch, k.shape[1], -1, dim)
         scores = jnp.einsum("bhqd,bhkd->bhqk", part, k, preferred_element_type=jnp.float32) * dim**-0.5
-        scores = scores.reshape(batch, -1, chunk, k.shape[2])
+        scores = soft_capped(scores, softcap).reshape(batch, -1, chunk, k.shape[2])
         if bias:
             scores += bias.term(own, distance(start + jnp.arange(chunk)), by_distance)
         scores = jnp.where(visible(start + jnp.arange(chunk))[:, None], scores, MASKED)
-        weights = jax.nn.softmax(scores).astype(v.dtype).reshape(*part.shape[:-1], -1)
+        weights = softmax(scores, sinks).astype(v.dtype).reshape(*part.shape[:-1], -1)
         return jnp.einsum("bhqk,bhkd->bhqd", weights, v).reshape(batch, -1, chunk, v.shape[-1]).swapaxes(1, 2)
 
     if chunk == length:

@@ -13,15 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.log import warn_once
-from jaxlm.config.layer_kinds import has_attention
-from jaxlm.inference.engine import Engine, masked_attention, power_of_two
+from jaxlm.inference.cache import Cache, CachedAttention, CacheSizes, cache_sizes
+from jaxlm.inference.engine import Engine, power_of_two
 from jaxlm.inference.prefix_tree import Tokens
 from jaxlm.model.params import Params
 from jaxlm.ops.vocabulary import local_logits
 from jaxlm.parallel.axes import DATA, TENSOR
 from jaxlm.parallel.mesh import BATCH_SPEC
-
-Cache = list[tuple[Array, Array]]  # for each call of attention, keys and values as [batch, kv_heads, places, dim]
 
 SPLIT_ON_BOTH = PartitionSpec(DATA, TENSOR)
 SHORTEST_PROMPT, CACHE_STEP = 16, 64
@@ -68,58 +66,21 @@ class Generator:
         self.step = jax.jit(self.next_tokens, static_argnums=0, donate_argnums=2)
 
     @functools.cached_property
-    def cached_heads(self) -> list[tuple[tuple[int, ...], ...]]:
-        """The number and size of the key and value heads, in each call of attention. A variant may make several."""
-        engine = self.engine
-        found: list[tuple[tuple[int, ...], ...]] = []
-
-        def kernel(q: Array, k: Array, v: Array, *_: Any, **__: Any) -> Array:
-            found.append(tuple((x.shape[2] * engine.mesh.shape[TENSOR], x.shape[3]) for x in (k, v)))
-            return jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
-
-        if not engine.model.config.components.change_the_model:
-            config = engine.config
-            calls = sum(has_attention(config, layer) for layer in range(config.layers))
-            return [((config.kv_heads, config.head_dim),) * 2] * calls
-        tokens = np.zeros((engine.replicas, 1), np.int32)
-        run = engine.on_each_device(
-            lambda weights, x: engine.forward(weights, kernel, x, x)[0], [BATCH_SPEC], BATCH_SPEC
-        )
-        jax.eval_shape(run, engine.weights, tokens)
-        return found
+    def cache_sizes(self) -> CacheSizes:
+        return cache_sizes(self.engine)
 
     def empty_cache(self, rows: int, places: int) -> Cache:
         zeros = functools.partial(
             jnp.zeros, dtype=self.engine.dtype, device=NamedSharding(self.engine.mesh, SPLIT_ON_BOTH)
         )
-        return [
-            (zeros((rows, k_heads, places, k_size)), zeros((rows, v_heads, places, v_size)))
-            for (k_heads, k_size), (v_heads, v_size) in self.cached_heads
-        ]
+        return [tuple(zeros((rows, heads, places, size)) for heads, size in call) for call in self.cache_sizes]
 
     def local(self, weights: Params, cache: Cache, tokens: Array, padding: Array, start: Array) -> tuple[Array, Cache]:
         """Reads `tokens` into the cache from place `start`, and gives the logits after the last."""
-        updated = Cache()
-
-        def kernel(
-            q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any, bias: Any = None
-        ) -> Array:
-            places = jnp.arange(cache[0][0].shape[2])
-
-            def visible(queries: Array) -> Array:
-                distance = start + queries[:, None] - places
-                return (distance >= 0) & (distance < (window or len(places))) & (places >= padding[:, None, None])
-
-            keys, values = (
-                lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), start, axis=2)
-                for old, new in zip(cache[len(updated)], (k, v), strict=True)
-            )
-            updated.append((keys, values))
-            return masked_attention(q, keys, values, visible, lambda at: (start + at[:, None] - places)[None], bias)
-
+        kernel = CachedAttention(cache, padding, start)
         positions = jnp.maximum(start + jnp.arange(tokens.shape[1]) - padding[:, None], 0)
         hidden, head = self.engine.forward(weights, kernel, tokens, positions)
-        return local_logits(hidden[:, -1], head, self.engine.config), updated
+        return local_logits(hidden[:, -1], head, self.engine.config), kernel.updated
 
     def next_tokens(
         self, sampling: Sampling, weights: Params, cache: Cache, tokens: Array, rows: dict[str, Array], start: Array
@@ -179,12 +140,12 @@ class Generator:
         A prompt's draws depend on the seed and its number, and not on its batch.
         """
         engine = self.engine
-        model = self.engine.config
+        token_bytes = engine.dtype.itemsize * sum(heads * size for call in self.cache_sizes for heads, size in call)
         results: list[list[int]] = [[] for _ in prompts]
         waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
         while waiting:
             places = power_of_two(len(prompts[waiting[0]])) + max(limits)
-            row_bytes = 2 * model.layers * model.kv_heads * model.head_dim * places * engine.dtype.itemsize
+            row_bytes = max(token_bytes * places, 1)  # a model may have no attention
             rows = power_of_two(max(CACHE_BYTES[engine.platform] // row_bytes, 1) + 1) // 2
             size = min(rows, MOST_ROWS[engine.platform]) * engine.replicas
             batch = {number: prompts[number] for number in waiting[:size]}

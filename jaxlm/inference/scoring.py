@@ -36,13 +36,13 @@ class Scorer:
             return positions[:, queries, None] - positions[:, None]
 
         def kernel(
-            q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any, bias: Any = None
+            q: Array, k: Array, v: Array, _segments: Any, window: int | None, _dropout: Any, **options: Any
         ) -> Array:
             def visible(queries: Array) -> Array:
                 ancestors = (places <= queries[:, None]) & (queries[:, None] < batch["ends"][:, None])
                 return ancestors & (distance(queries) < window) if window else ancestors
 
-            return masked_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible, distance, bias)
+            return masked_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), visible, distance, **options)
 
         hidden, head = self.engine.forward(weights, kernel, batch["tokens"], positions)
         hidden = hidden.reshape(-1, hidden.shape[-1])

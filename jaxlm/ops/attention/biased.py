@@ -12,7 +12,9 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxlm.ops.attention.blocked import MASKED
+from jaxlm.ops.attention.sinks import Sinks, softmax
 from jaxlm.ops.dropout import HeadDropout, mask
+from jaxlm.ops.vocabulary import soft_capped
 
 CHUNK = 256
 
@@ -66,6 +68,8 @@ def biased_attention(
     bias: Bias,
     causal: bool,
     chunk: int = CHUNK,
+    softcap: float | None = None,
+    sinks: Sinks = None,
 ) -> Array:
     _, length, heads, dim = q.shape
     chunk = min(chunk, length)
@@ -82,9 +86,11 @@ def biased_attention(
         scores = jnp.einsum("bqhd,bkhd->bhqk", part, k, preferred_element_type=jnp.float32) * dim**-0.5
         visible = (distance >= first) & (distance < (window or length))
         visible = visible if segments is None else visible & (segments[:, queries, None] == segments[:, None])
-        weights = jax.nn.softmax(jnp.where(visible[:, None], scores + bias.term(part, distance, keys, first), MASKED))
+        scores = soft_capped(scores, softcap) + bias.term(part, distance, keys, first)
+        weights = softmax(jnp.where(visible[:, None], scores, MASKED), sinks)
         if dropout:
             weights *= mask(dropout.seeds[..., None, None], queries[:, None], places, dropout.rate)
         return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
-    return lax.map(attend, jnp.arange(0, length, chunk)).swapaxes(0, 1).reshape(len(q), -1, heads, dim)[:, :length]
+    chunks = lax.map(attend, jnp.arange(0, length, chunk))
+    return chunks.swapaxes(0, 1).reshape(len(q), -1, heads, v.shape[-1])[:, :length]

@@ -15,9 +15,11 @@ from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.ops.attention import packed
 from jaxlm.ops.attention.biased import CHUNK, biased_attention
-from jaxlm.ops.attention.blocked import blocked_attention
+from jaxlm.ops.attention.blocked import MASKED, blocked_attention
 from jaxlm.ops.attention.cudnn_internals import cudnn, replacing
+from jaxlm.ops.attention.sinks import Sinks, softmax
 from jaxlm.ops.dropout import HeadDropout, mask
+from jaxlm.ops.vocabulary import soft_capped
 from jaxlm.parallel.compiler import is_deterministic
 
 AMPERE, HOPPER, BLACKWELL = 8.0, 9.0, 10.0  # compute capabilities
@@ -26,7 +28,12 @@ Queries = Float[Array, "batch seq heads dim"]
 Keys = Float[Array, "batch seq kv_heads dim"]
 Segments = Int[Array, "batch seq"] | None  # numbered 0, 1, 2 and so on along each row
 Window = int | None  # how many tokens each sees, itself included
+# A layer that has a `bias`, a `softcap` or `sinks` gives those by name.
 Kernel = Callable[[Queries, Keys, Keys, Segments, Window, HeadDropout | None], Queries]
+
+
+class CachingKernel:
+    """Generation's. It keeps the keys and values that it is given. With None for the values, the keys serve as both."""
 
 
 def numbered(ids: Int[Array, "batch seq"]) -> Segments:
@@ -53,11 +60,14 @@ def reference_attention(
     window: Window = None,
     dropout: HeadDropout | None = None,
     causal: bool = True,
+    softcap: float | None = None,
+    sinks: Sinks = None,
 ) -> Queries:
     _, length, heads, dim = q.shape
     k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * dim**-0.5
-    weights = jax.nn.softmax(scores, where=attention_mask(length, segments, window, causal))
+    visible = attention_mask(length, segments, window, causal)
+    weights = softmax(jnp.where(visible, soft_capped(scores, softcap), MASKED), sinks)
     if dropout:
         places = jnp.arange(length)
         weights *= mask(dropout.seeds[..., None, None], places[:, None], places, dropout.rate)
@@ -125,6 +135,10 @@ def cudnn_obstacle(model: ModelConfig, compute: str, platform: str, capability: 
         return f"on this GPU it needs model.head_dim ({model.head_dim}) to be a multiple of 8, and at most {widest}"
     if model.positions in BIASED_POSITIONS:
         return f"it cannot add the term that model.positions ({model.positions}) gives each score"
+    if model.attention_softcap:
+        return f"it cannot apply model.attention_softcap ({model.attention_softcap}) together with its masks"
+    if model.attention_sinks or model.mla.kv_rank:
+        return "it has no path for model.attention_sinks or model.mla"
     if model.attention_dropout:  # JAX fixes its seed when compiling, so a resumed run would draw other masks
         return f"it needs model.attention_dropout ({model.attention_dropout}) to be 0"
     return None

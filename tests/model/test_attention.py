@@ -1,0 +1,150 @@
+"""Attention's options and MLA: against transformers' own layers, on many devices, and in inference."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.config.load import parse_config
+from jaxlm.forward.build import specs_of
+from jaxlm.forward.model_with_loss import ModelWithLoss
+from tests.helpers import assert_close, long_but_for, random_batch, take_steps, tiny
+from tests.model.test_options import random_params
+
+SCORES = dict(attention_scale=0.6, attention_softcap=1.5, attention_sinks=True)
+MLA = dict(qk_norm=False, kv_heads=4, head_dim=10, mla=dict(kv_rank=7, query_rank=9, rope_dim=4, value_dim=5))
+BIASES = dict(qkv_bias=True, attention_out_bias=True)
+MODELS = {
+    "grouped": dict(SCORES, qk_norm_across_heads=True, sliding_window=5),
+    "latent": dict(MLA, **SCORES, **BIASES, attention_norms="P", sliding_window=5),
+    "latent_alibi": dict(MLA, **SCORES, positions="alibi", mla=dict(kv_rank=7, rope_dim=4)),
+}
+
+LATENT_NAMES = dict(
+    query_down="q_a_proj", query_latent_norm="q_a_layernorm", kv_down="kv_a_proj_with_mqa", kv_up="kv_b_proj"
+) | dict(kv_latent_norm="kv_a_layernorm")
+NAMES = dict(query="q_proj", key="k_proj", value="v_proj", out="o_proj", query_norm="q_norm", key_norm="k_norm")
+DEEPSEEK = dict(kv_lora_rank=7, qk_rope_head_dim=4, qk_nope_head_dim=6, rope_interleave=False)
+# Our keys, transformers' family, and its keys.
+LAYERS = {
+    "olmo2": (dict(qk_norm_across_heads=True), "Olmo2", dict(rms_norm_eps=1e-5)),
+    "gemma2": (
+        dict(qk_norm=False, attention_scale=3**-0.5, attention_softcap=1.5),
+        "Gemma2",
+        dict(head_dim=8, query_pre_attn_scalar=3, attn_logit_softcapping=1.5),
+    ),
+    "gpt_oss": (dict(BIASES, qk_norm=False, attention_sinks=True), "GptOss", dict(head_dim=8)),
+    "deepseek_v3": (MLA | BIASES, "DeepseekV3", dict(DEEPSEEK, q_lora_rank=9, v_head_dim=5, attention_bias=True)),
+    "deepseek_v3-one_query_matrix": (
+        MLA | BIASES | dict(mla=dict(kv_rank=7, rope_dim=4)),
+        "DeepseekV3",
+        dict(DEEPSEEK, q_lora_rank=None, v_head_dim=6, attention_bias=True),
+    ),
+}
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("case", LAYERS)
+def test_a_layers_values_and_gradients_match_transformers(case):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    ours, family, theirs = LAYERS[case]
+    config = parse_config(tiny(model=dict(ours, layers=1)))
+    settings = getattr(transformers, f"{family}Config")(
+        hidden_size=32,
+        num_attention_heads=4,
+        num_key_value_heads=config.model.kv_heads,
+        rope_parameters=dict(rope_type="default", rope_theta=10_000.0),
+        attn_implementation="eager",
+        **theirs,
+    )
+    module = pytest.importorskip(getattr(transformers, f"{family}Model").__module__)
+    layer = getattr(module, f"{family}Attention")(settings, 0)
+    names = NAMES | LATENT_NAMES | (dict(query="q_b_proj") if config.model.mla.query_rank else {})
+
+    def renamed(params):
+        parts = {tuple(name.split(".")[3:]): x for name, x in params.items() if ".attention." in name}
+        return {
+            "sinks" if owner == "sinks" else f"{names[owner]}.{kind.replace('gain', 'weight')}": np.array(x).T
+            for (owner, kind), x in parts.items()
+        }
+
+    params = random_params(config.model)
+    layer.load_state_dict({name: torch.tensor(x) for name, x in renamed(params).items()})
+    x, grad = np.random.default_rng(1).normal(size=(2, 2, 11, 32)).astype(np.float32)
+    positions = np.arange(11)[None]
+    inputs = torch.tensor(x, requires_grad=True)
+    turn = getattr(module, f"{family}RotaryEmbedding")(settings)(inputs, torch.tensor(positions))
+    expected = layer(inputs, position_embeddings=turn, attention_mask=torch.full((1, 1, 11, 11), -1e30).triu(1))[0]
+    expected.backward(torch.tensor(grad))
+
+    @jax.jit
+    def with_gradients(params, x):
+        def run(params, x):
+            model = ModelWithLoss(config, "cpu").bind(params)
+            return model.layers[0].attention(x, model.context(positions))
+
+        out, pull_back = jax.vjp(run, params, x)
+        return out, *pull_back(grad)
+
+    out, d_params, d_x = with_gradients(params, x)
+    wanted = {name: weight.grad.numpy() for name, weight in layer.named_parameters()}
+    assert_close((out, renamed(d_params), d_x), (expected.detach().numpy(), wanted, inputs.grad.numpy()), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "mesh", "train", "optimizer"),
+    long_but_for(
+        [
+            ("latent", dict(tensor=2, sequence_parallel=True, context=2, zero=3), dict(remat="selective"), "adamw"),
+            ("grouped", dict(tensor=2, context=2, pipeline=2), dict(remat="full"), "adamw"),
+            ("latent", dict(tensor=2, pipeline=2), dict(remat="full"), "muon"),
+            ("grouped", dict(tensor=2, sequence_parallel=True, zero=3), dict(remat="selective"), "adamw"),
+            ("grouped", dict(context=4), {}, "adamw"),  # more devices than key heads
+            ("latent_alibi", dict(tensor=2, sequence_parallel=True, context=2), {}, "adamw"),
+            ("latent", dict(tensor=2, expert=2), {}, "adamw"),
+            ("grouped", dict(tensor=2, expert=2), {}, "adamw"),
+        ],
+        0,
+    ),
+)
+def test_eight_devices_match_one(name, mesh, train, optimizer):
+    model = dict(MODELS[name], attention_dropout=0.1, layers=mesh.get("pipeline", 1))
+    model |= dict(moe=dict(experts=4)) if "expert" in mesh else {}
+    common = dict(model=model, optimizer=dict(name=optimizer, lr=1e-3, eps=1e-4))
+    documents = np.sort(np.random.default_rng(0).integers(3, size=(16, 16)))
+    batches = [random_batch(tiny(), seed) | {"segment_ids": documents} for seed in range(3)]
+    expected, wanted = take_steps(tiny(**common), batches)
+    state, history = take_steps(tiny(**common, mesh=mesh, train=dict(train, micro_batch=1)), batches, 8)
+    for key in ("loss", "grad_norm"):
+        assert [float(x[key]) for x in history] == pytest.approx([float(x[key]) for x in wanted], abs=1e-5)
+    for key, value in state.params.items():
+        np.testing.assert_allclose(value, expected.params[key], rtol=0, atol=5e-6, err_msg=key)
+    assert np.abs(state.params["layers.0.attention.sinks.bias"]).min() > 1e-5
+
+
+def test_sinks_are_fp32_split_by_heads_and_no_matrix_to_decay():
+    spec = specs_of(parse_config(tiny(model=SCORES)))["layers.1.attention.sinks.bias"]
+    assert (spec.shape, spec.axes, spec.computes_in_fp32, spec.is_matrix) == ((4,), ("heads",), True, False)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (dict(qk_norm=False, qk_norm_across_heads=True), "does nothing without model.qk_norm"),
+        (dict(attention_scale=0.5, mup=dict(base_width=8, base_head_dim=2)), "both set the scale"),
+        (dict(mla=dict(query_rank=8)), "does nothing without model.mla.kv_rank"),
+        (dict(MLA, mla=dict(kv_rank=8)), r"rope_dim \(64\) must be even, and less than model.head_dim \(10\)"),
+        (dict(MLA, mla=dict(kv_rank=8, rope_dim=3)), r"rope_dim \(3\) must be even"),
+        (dict(MLA, kv_heads=2), r"model.kv_heads \(2\) must be model.heads \(4\)"),
+        (dict(MLA, qk_norm=True), "model.mla with model.qk_norm"),
+        (dict(MLA, attention_norms="KP"), r"model.mla with model.attention_norms \(KP\)"),
+        (dict(MLA, positions="relative_one_q"), "model.mla with model.positions"),
+        (dict(MLA, rotary_fraction=0.4), "model.mla with model.rotary_fraction"),
+        (dict(MLA, mup=dict(base_width=8)), "model.mla with model.mup"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(model, message):
+    with pytest.raises(jaxlm.ConfigError, match=message):
+        parse_config(tiny(model=model))
