@@ -14,10 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from benchmarks.compiled import Figure, Step, report, step
-from jaxlm.ops.experts import tile_rows
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.fit import FORMULA_HIGH, FORMULA_LOW
 from jaxlm.plan.hardware import GIB, named_hardware
@@ -91,16 +89,6 @@ def experts() -> list[Figure]:
             for n in (8, 32)
         ),
     ]
-
-
-def dropless() -> list[Figure]:
-    """The compiled loop's FLOPs for one tile, times the tiles that an even random routing fills."""
-    figures = []
-    for count in (8, 32):
-        sizes = np.random.default_rng(0).multinomial(2 * LENGTH, [1 / count] * count, size=99)
-        tiles = np.ceil(sizes / tile_rows(2 * LENGTH, count)).sum(1).mean()
-        figures.append(Figure(f"{count} experts, k 2, dropless: FLOPs", expert_flops(sparse(count, None)) * tiles))
-    return figures
 
 
 def fp8() -> list[Figure]:
@@ -180,6 +168,6 @@ AXES |= {case: functools.partial(formula, case) for case in MEMORY_CASES}
 LENGTHS = {"llama3_8b": 8192, "llama3_8b:128k": 131_072, "mixtral_8x7b": 4096, "llama3_70b": 8192}
 
 if __name__ == "__main__":
-    checks = AXES | {"dropless": dropless} | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
+    checks = AXES | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
     checks |= {name: functools.partial(bert, name) for name in ("bert_large_phase2", "bert_large_phase2:published")}
     report(checks, sys.argv[1:])

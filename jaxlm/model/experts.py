@@ -4,40 +4,17 @@ import functools
 from typing import Any
 
 from flax import nnx
-from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Float
 
 from jaxlm.config.moe import expert_width
-from jaxlm.config.schema import ModelConfig
+from jaxlm.config.schema import Fp8Scaling, ModelConfig
 from jaxlm.model.layers import BRANCH_OUTPUT, Context, HiddenStates, Matrix, gate_and_up
-from jaxlm.ops.activation import activate
-from jaxlm.ops.experts import Assigned, dropless, with_capacity
+from jaxlm.model.params import declare
+from jaxlm.ops.experts.buffer import Assigned, Gates, Parameters
+from jaxlm.ops.experts.capacity import batched_matmul, with_capacity
+from jaxlm.ops.experts.dropless import dropless
+from jaxlm.ops.experts.mlp import expert_mlp
 from jaxlm.parallel.collectives import shard_count
-
-Weights = dict[str, tuple[Array, Array | None]]  # of each matrix, with its bias
-Gates = Float[Array, "batch seq k"]
-
-
-def one_expert(activation: str, weights: Weights, x: Array) -> Array:
-    """Under tensor parallelism, this device's part of the sum."""
-
-    def linear(name: str, x: Array) -> Array:
-        weight, bias = weights[name]
-        y = checkpoint_name(x @ weight, "matmul")
-        return y if bias is None else (y + bias).astype(y.dtype)
-
-    return linear("down", activate(activation, *(linear(name, x) for name in ("gate", "up") if name in weights)))
-
-
-def weights_of(mlp: Any) -> Weights:
-    """Each device of a tensor group adds a share of the last bias, since their results are summed."""
-    matrices = {name: getattr(mlp, name) for name in ("gate", "up", "down") if getattr(mlp, name) is not None}
-    found = {
-        name: (m.weight.get_value(), None if m.bias is None else m.bias.get_value()) for name, m in matrices.items()
-    }
-    weight, bias = found["down"]
-    return found | {"down": (weight, None if bias is None else bias / shard_count("mlp"))}
 
 
 class Experts(nnx.Module):
@@ -52,15 +29,34 @@ class Experts(nnx.Module):
         self.gate = nnx.data(inward() if config.gated_mlp else None)
         self.up = inward()
         self.down = stack(BRANCH_OUTPUT, mlp=mlp_width, width=config.width)
+        self.fp8: Fp8Scaling | None = None
+
+    def use_fp8(self, config: Fp8Scaling) -> None:
+        """All the experts share each operand's scale."""
+        self.fp8 = config
+        for matrix in self.matrices().values():
+            matrix.scales = declare("fp8_scales", operands=3)
+
+    def matrices(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("gate", "up", "down") if getattr(self, name) is not None}
+
+    def parameters(self) -> Parameters:
+        matrices = self.matrices()
+        weights = {name: matrix.weight.get_value() for name, matrix in matrices.items()}
+        biases = {name: matrix.bias.get_value() for name, matrix in matrices.items() if matrix.bias is not None}
+        if biases:  # each device of a tensor group adds a share, since their results are summed
+            biases["down"] /= shard_count("mlp")
+        scales = {name: matrix.scales.get_value() for name, matrix in matrices.items() if self.fp8}
+        return Parameters(weights, biases, scales)
 
     def dropless(self, x: HiddenStates, experts: Assigned, gates: Gates, context: Context) -> HiddenStates:
-        expert = functools.partial(one_expert, self.activation)
-        return (dropless(expert, weights_of(self), x, experts, self.count) * gates[..., None]).sum(2)
+        mlp = functools.partial(expert_mlp, context.grouped_matmul, self.activation, self.fp8)
+        return checkpoint_name(dropless(mlp, self.parameters(), x, experts, gates, self.count), "matmul")
 
     def with_capacity(
         self, x: HiddenStates, experts: Assigned, gates: Gates, ranks: Assigned, capacity: int
     ) -> HiddenStates:
-        """`ranks` are places at an expert, within a row. An assignment past the capacity adds nothing."""
-        expert = functools.partial(one_expert, self.activation)
-        results = with_capacity(expert, weights_of(self), x, experts, ranks, self.count, capacity)
-        return (results * gates[..., None]).sum(2)
+        """`ranks` are places at an expert, within a whole row. An assignment past the capacity adds nothing."""
+        mlp = functools.partial(expert_mlp, batched_matmul, self.activation, self.fp8)
+        y = with_capacity(mlp, self.parameters(), x, experts, gates, ranks, self.count, capacity)
+        return checkpoint_name(y, "matmul")

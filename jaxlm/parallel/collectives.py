@@ -69,10 +69,13 @@ def gather_tokens(x: Array, sequence_parallel: bool) -> Array:
 
 def sum_partials(x: Array, axis: str, sequence_parallel: bool) -> Array:
     """Takes the partial results of a region that is split along `axis` out of it."""
+    return psum_scatter(x, axis) if sequence_parallel else psum(x, axis)
+
+
+def psum_scatter(x: Array, axis: str) -> Array:
+    """Leaves each device with its part of dimension 1 of the sum."""
     name = mesh_axis(axis)
-    if name and sequence_parallel:
-        return lax.psum_scatter(x, name, scatter_dimension=1, tiled=True)
-    return psum(x, axis)
+    return lax.psum_scatter(x, name, scatter_dimension=1, tiled=True) if name else x
 
 
 def psum(x: Array, axis: str) -> Array:

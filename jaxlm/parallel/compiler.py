@@ -1,5 +1,6 @@
 """Options for XLA. They go with each compile, where a bad one is an exception; in XLA_FLAGS it kills the process."""
 
+import functools
 import os
 from typing import Any
 
@@ -21,6 +22,13 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_dot_merger_threshold_mb": 0,
     # As in the fastest run measured. Triton would also take FP8's matmuls before they are recognised as cuBLAS's.
     "xla_gpu_enable_triton_gemm": False,
+}
+# For the experts' ragged all-to-all, each where XLA knows it. docs/layouts.md has the reasons at length.
+RAGGED_OPTIONS: dict[str, Any] = {
+    # Its buffers stay in JAX's pool, and out of NCCL's symmetric memory.
+    "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
+    # Without it, an exchange between processes fails when it first runs.
+    "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
 }
 CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,  # the default is 256 bits, even where the processor has AVX-512
@@ -48,18 +56,29 @@ def is_deterministic(config: CompilerConfig) -> bool:
     )
 
 
+@functools.lru_cache(typed=True)
+def rejection(name: str, value: Any) -> str | None:
+    """Why XLA does not take the option, if it does not."""
+    try:
+        jax.jit(lambda: 0).lower().compile({name: value})
+    except (RuntimeError, TypeError) as error:
+        return str(error).removeprefix("INVALID_ARGUMENT: ").splitlines()[0].rstrip(".")
+    return None
+
+
+def gpu_options(zero_shards: int) -> dict[str, Any]:
+    # XLA measures a collective by its output, and a reduce-scatter's is only one shard of what it sums.
+    buckets = {"xla_gpu_reduce_scatter_combine_threshold_bytes": COMBINED_BYTES // zero_shards}
+    return GPU_OPTIONS | buckets | {name: value for name, value in RAGGED_OPTIONS.items() if not rejection(name, value)}
+
+
 def compiler_options(config: CompilerConfig, platform: str, zero_shards: int = 1) -> dict[str, Any]:
     """Our defaults, less any that the user has in XLA_FLAGS, then `compiler.options`."""
     flags = environment_flags()
-    # XLA measures a collective by its output, and a reduce-scatter's is only one shard of what it sums.
-    buckets = {"xla_gpu_reduce_scatter_combine_threshold_bytes": COMBINED_BYTES // zero_shards}
-    ours = {"gpu": GPU_OPTIONS | buckets, "cpu": CPU_OPTIONS}.get(platform, {})
+    ours = gpu_options(zero_shards) if platform == "gpu" else CPU_OPTIONS if platform == "cpu" else {}
     defaults = {name: value for name, value in ours.items() if name not in flags}
     own = compiler_overrides(config.options)
     for name, value in own.items():
-        try:
-            jax.jit(lambda: 0).lower().compile({name: value})
-        except (RuntimeError, TypeError) as error:
-            reason = str(error).removeprefix("INVALID_ARGUMENT: ").splitlines()[0].rstrip(".")
-            raise ConfigError(f"compiler.options has {name}={value}, which XLA rejects: {reason}.") from None
+        if reason := rejection(name, value):
+            raise ConfigError(f"compiler.options has {name}={value}, which XLA rejects: {reason}.")
     return defaults | (DETERMINISTIC_OPTIONS if config.deterministic else {}) | own

@@ -15,7 +15,7 @@ from jaxlm.model.recompute import policy
 from jaxlm.ops.activation import activate
 from jaxlm.ops.attention.biased import CHUNK
 from jaxlm.ops.attention.kernels import choose_kernel
-from jaxlm.ops.experts import tile_rows
+from jaxlm.ops.experts.exchange import buffer_rows
 from jaxlm.ops.norm import layer_norm, rms_norm
 from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.size import expert_rows, through_blocks
@@ -84,10 +84,7 @@ def expert_buffer(config: Config) -> float:
     peers = config.mesh.expert
     if model.moe.capacity_factor:
         return model.width * model.moe.top_k * model.moe.capacity_factor
-    local = model.moe.experts // peers
-    tokens = micro_batch_tokens(config)
-    padding = tile_rows(tokens * model.moe.top_k, model.moe.experts) * (local - 1) / tokens
-    return model.width * peers * (min(model.moe.top_k, local) + padding)
+    return model.width * buffer_rows(1, model.moe.top_k, model.moe.experts, peers)
 
 
 def matmul_outputs(config: Config, layer: int) -> float:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-KINDS = "all-gather|reduce-scatter|all-reduce|all-to-all|collective-permute"
+KINDS = "all-gather|reduce-scatter|all-reduce|all-to-all|ragged-all-to-all|collective-permute"
 INSTRUCTION = re.compile(
     r"^ +(?:ROOT )?%(?P<name>\S+) = (?P<shape>.+?) (?P<op>[a-z-]+)\((?P<operands>[^)]*)\)(?P<rest>.*)", re.M
 )
