@@ -7,6 +7,7 @@ from jaxlm.base.errors import ConfigError
 from jaxlm.config.schema import ModelConfig
 
 RotationKind = Literal["usual", "window", "none"]
+Cycle = list[range]  # layers that one loop runs: for each block of its body, the layers that it takes in turn
 
 
 class LayerKind(NamedTuple):
@@ -54,6 +55,26 @@ def rotation_of(model: ModelConfig, layer: int) -> RotationKind:
     if model.positions != "rope" or letter_of(model, model.rope_pattern or "R", layer) == "N":
         return "none"
     return "window" if model.window_rope_theta and window_of(model, layer) else "usual"
+
+
+def cycles(model: ModelConfig) -> list[Cycle]:
+    """Cuts the layers into stretches in which their kinds repeat, each as long as it can be."""
+    kinds = [kind_of(model, layer) for layer in range(model.layers)]
+
+    def repeated_until(start: int, period: int) -> int:
+        end = start + period
+        while kinds[end : end + period] == kinds[start : start + period]:
+            end += period
+        return end
+
+    found = []
+    start = 0
+    while start < model.layers:
+        ends = {period: repeated_until(start, period) for period in range(1, model.layers - start + 1)}
+        period = max((each for each, end in ends.items() if end > start + each), key=ends.__getitem__, default=1)
+        found.append([range(start + i, ends[period], period) for i in range(period)])
+        start = ends[period]
+    return found
 
 
 def check_layer_kinds(model: ModelConfig) -> None:

@@ -1,12 +1,14 @@
 """Which layouts a model can take, and how its layers fall into pipeline stages and units of recomputation."""
 
+import difflib
 import itertools
 import math
 from typing import Any, NamedTuple
 
 from jaxlm.base.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.component_support import check_components_fit
-from jaxlm.config.layer_kinds import has_attention, is_sparse, window_of
+from jaxlm.config.layer_kinds import kind_of
+from jaxlm.config.moe import expert_width
 from jaxlm.config.objectives import needs_one_micro_batch, objective_spec
 from jaxlm.config.schema import Config, MeshConfig, ModelConfig
 
@@ -38,7 +40,7 @@ def describe_mesh(mesh: MeshConfig) -> str:
 
 def tensor_sizes(model: ModelConfig) -> list[int]:
     """The values of `mesh.tensor` that this model can take."""
-    return divisors(math.gcd(model.kv_heads, model.mlp_width))
+    return divisors(math.gcd(model.kv_heads, model.mlp_width, expert_width(model)))
 
 
 def stages(config: Config) -> list[list[Unit]]:
@@ -61,11 +63,27 @@ def slots(config: Config) -> list[tuple[int, list[Unit | None]]]:
     """What the places of a pipeline run side by side: the virtual stage, and each place's unit, if it has one."""
     every = stages(config)
     size = config.mesh.pipeline
-    return [
-        (start // size, list(units))
-        for start in range(0, len(every), size)
-        for units in itertools.zip_longest(*every[start : start + size])
-    ]
+    groups = (every[start : start + size] for start in range(0, len(every), size))
+    return [(stage, units) for stage, places in enumerate(groups) for units in aligned(config.model, places)]
+
+
+def aligned(model: ModelConfig, places: list[list[Unit]]) -> list[list[Unit | None]]:
+    """Only units that are alike stand side by side. A place sits out a slot that is not of its kind."""
+
+    def form(unit: Unit) -> tuple[Any, ...]:
+        return unit.remat, *(kind_of(model, layer) for layer in unit.layers)
+
+    rows: list[dict[int, Unit]] = []  # by place
+    for place, units in enumerate(places):
+        forms = [form(next(iter(row.values()))) for row in rows]
+        matcher = difflib.SequenceMatcher(None, forms, list(map(form, units)), autojunk=False)
+        merged = []
+        for verdict, row_start, row_end, start, end in matcher.get_opcodes():
+            old = rows[row_start:row_end]
+            new = [{place: unit} for unit in units[start:end]]
+            merged += [a | b for a, b in zip(old, new, strict=True)] if verdict == "equal" else old + new
+        rows = merged
+    return [[row.get(place) for place in range(len(places))] for row in rows]
 
 
 def held_micro_batches(mesh: MeshConfig, virtual_stage: int) -> int:
@@ -96,8 +114,8 @@ def check_layout(config: Config) -> None:
     check_components_fit(config)
     model = config.model
     mesh = config.mesh
-    for name in ("heads", "kv_heads", "mlp_width"):
-        size = getattr(model, name)
+    sizes = {name: getattr(model, name) for name in ("heads", "kv_heads", "mlp_width")}
+    for name, size in (sizes | {"moe.mlp_width": expert_width(model)}).items():
         if size % mesh.tensor:
             raise ConfigError(
                 f"model.{name} ({size}) is not a multiple of mesh.tensor ({mesh.tensor}). Set mesh.tensor to "
@@ -144,7 +162,6 @@ def check_combinations(config: Config) -> None:
         "precision.fp8 with model.retriever.shared": precision.fp8 and model.retriever.shared,
         "precision.fp8 with a precision.compute of float16": precision.fp8 and precision.compute == "float16",
         "model.scan_layers with mesh.pipeline": model.scan_layers and piped,
-        "model.scan_layers with model.moe.every above 1": model.scan_layers and model.moe.every > 1,
         "model.scan_layers with train.remat_method or train.remat_layers": model.scan_layers and grouped,
         "train.offload_activations with mesh.pipeline": train.offload_activations and piped,
     }
@@ -169,13 +186,3 @@ def check_stages(config: Config) -> None:
             f"model.layers ({model.layers}) is not a multiple of mesh.pipeline x mesh.virtual_stages ({count}). "
             f"Make that product {either(divisors(model.layers))}{uneven}."
         )
-    kinds = [(is_sparse(model, i), window_of(model, i), has_attention(model, i)) for i in range(model.layers)]
-    for _, units in slots(config):
-        if len({tuple(kinds[i] for i in unit.layers) for unit in units if unit}) > 1:
-            step = math.lcm(model.moe.every, config.train.remat_layers if config.train.remat_method == "uniform" else 1)
-            raise ConfigError(
-                f"Under mesh.pipeline the stages run side by side, and those that hold layers "
-                f"{' and '.join(str(unit.layers[0]) for unit in units if unit)} are not alike there. Give each stage a "
-                f"multiple of {step} layers (model.moe.every, train.remat_layers), and no model.full_attention_layers "
-                "or model.attention_pattern."
-            )

@@ -7,7 +7,7 @@ from jaxlm.config.attention import resolve_attention
 from jaxlm.config.layer_kinds import check_layer_kinds
 from jaxlm.config.moe import resolve_moe
 from jaxlm.config.rotation import check_rotation
-from jaxlm.config.schema import ModelConfig, Mup
+from jaxlm.config.schema import ModelConfig, Mtp, Mup
 from jaxlm.config.schema.keys import names_where
 
 DROPOUT_KEYS = names_where(ModelConfig, tag="dropout")
@@ -20,7 +20,8 @@ TRAINING_KEYS = (
 )
 
 
-def resolve_model(model: ModelConfig, seq_len: int = 1, may_gain_experts: bool = False) -> ModelConfig:
+def resolve_model(model: ModelConfig, seq_len: int = 1, awaits_source: bool = False) -> ModelConfig:
+    """While it `awaits_source`, `train.init_from` may still bring experts or blocks for multi-token prediction."""
     unit = 2 if model.positions == "rope" else 1  # the rotation turns pairs
     if model.head_dim is None and model.width % (model.heads * unit):
         heads_of = "heads of an even size" if unit == 2 else "heads"
@@ -48,8 +49,10 @@ def resolve_model(model: ModelConfig, seq_len: int = 1, may_gain_experts: bool =
     check_layer_kinds(model)
     check_block(model)
     check_init(model)
-    if model.moe.experts or not may_gain_experts:  # from train.init_from
+    if model.moe.experts or not awaits_source:
         model = replace(model, moe=resolve_moe(model))
+    if not (model.mtp.depth or awaits_source) and model.mtp != Mtp():
+        raise ConfigError("model.mtp.weight does nothing without model.mtp.depth. Set that too, or neither.")
     return model
 
 

@@ -4,13 +4,16 @@ import contextlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxlm.config.components import component_errors, is_per_token
+from jaxlm.config.layer_kinds import cycles
 from jaxlm.config.layouts import Unit, slots, stages
 from jaxlm.config.schema import Config
 from jaxlm.forward.build import check_blocks_are_alike, declare_model, make_objective
 from jaxlm.forward.losses import Batch, Means, means_of
+from jaxlm.forward.mtp_loss import mtp_loss
 from jaxlm.model.layers import Context, HiddenStates
 from jaxlm.model.params import Params, SplitWeight, bind, param_specs
 from jaxlm.model.transformer import Options, Transformer
@@ -46,8 +49,9 @@ class ModelWithLoss:
             self.check_shared_programs()
 
     def check_shared_programs(self) -> None:
-        if self.config.model.scan_layers:
-            check_blocks_are_alike(self.model, list(range(self.config.model.layers)), "model.scan_layers")
+        for cycle in cycles(self.config.model) if self.config.model.scan_layers else ():
+            for alike in cycle:
+                check_blocks_are_alike(self.model, list(alike), "model.scan_layers")
         for _, units in slots(self.config):
             for layers in zip(*(unit.layers for unit in units if unit), strict=True):
                 check_blocks_are_alike(self.model, list(layers), "mesh.pipeline")
@@ -78,6 +82,14 @@ class ModelWithLoss:
 
     def head_loss(self, params: Params, x: HiddenStates, batch: Batch) -> Means:
         model = self.bind(params)
+        means = self.objective_loss(model, x, batch)
+        if not self.config.model.mtp.depth:
+            return means._replace(routing=model.no_routing())
+        with self.errors_of("objective"):
+            term, routing = mtp_loss(model, x, batch, self.objective.positions(batch), self.context(batch))
+        return means._replace(terms=means.terms | {"mtp_loss": term}, routing=routing)
+
+    def objective_loss(self, model: Transformer, x: HiddenStates, batch: Batch) -> Means:
         with self.errors_of("transform_model"):
             hidden = model.finish(x)
         if self.config.components.objective:
@@ -104,13 +116,14 @@ class ModelWithLoss:
         """On every mesh, so that a loss which works on one device means the same on all."""
 
         def hidden(spec: Any, value: Any) -> Any:
-            return SplitWeight(value) if spec.stage == "layer" or "vocab" in spec.axes else value
+            return SplitWeight(value) if spec.layer is not None or "vocab" in spec.axes else value
 
         return jax.tree.map(hidden, self.model, model)
 
     def loss(self, params: Params, batch: Batch) -> Means:
         x, routing = self.run_blocks(params, batch)
-        return self.head_loss(params, x, batch)._replace(routing=routing)
+        means = self.head_loss(params, x, batch)
+        return means._replace(routing=jax.tree.map(jnp.add, routing, means.routing))
 
     def logits(self, params: Params, batch: Batch) -> Array:
         """Of the whole sequence. Training never makes them."""

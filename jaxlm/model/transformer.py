@@ -12,11 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 from jaxlm.base.errors import ConfigError
+from jaxlm.config.layer_kinds import Cycle, cycles
 from jaxlm.config.layouts import Unit
 from jaxlm.config.rotation import rotated_size
 from jaxlm.config.schema import Fp8Scaling, ModelConfig, RopeScaling
 from jaxlm.model.block import Block
 from jaxlm.model.layers import Context, HiddenStates, Linear, Norm, Table
+from jaxlm.model.mtp import MtpLayer
 from jaxlm.model.params import SplitWeight, annotate
 from jaxlm.model.recompute import finish_together, policy
 from jaxlm.ops.attention.biased import sinusoids
@@ -68,7 +70,8 @@ class Transformer(nnx.Module):
         self.final_norm = nnx.data(None if config.post_norm else norm)
         self.head: Any = nnx.data(head)
         annotate(head, of_task=True)
-        for _, module in list(nnx.iter_modules(self.layers)):
+        self.mtp = nnx.List([MtpLayer(config, config.layers + i) for i in range(config.mtp.depth)])
+        for _, module in [*nnx.iter_modules(self.layers), *nnx.iter_modules(self.mtp)]:
             if isinstance(module, Linear):
                 module.sequence_parallel = options.sequence_parallel
             if options.fp8 and hasattr(module, "use_fp8"):
@@ -77,6 +80,8 @@ class Transformer(nnx.Module):
     def number_layers(self) -> None:
         for layer, block in enumerate(self.layers):
             annotate(block, stage="layer", layer=layer)
+        for layer, module in enumerate(self.mtp, self.config.layers):
+            annotate(module, layer=layer)  # they run with the head
 
     def add_embedding(self) -> None:
         self.embedding = Table(self.config, vocab=self.config.vocab_size)
@@ -137,9 +142,12 @@ class Transformer(nnx.Module):
 
     def run_blocks(self, x: HiddenStates, context: Context) -> tuple[HiddenStates, Routing | None]:
         units = self.options.units or [Unit(range(i, i + 1)) for i in range(self.config.layers)]
-        if self.config.scan_layers:
-            return self.scan_blocks(x, units[0].remat, context)
         routing = self.no_routing()
+        if self.config.scan_layers:
+            for cycle in cycles(self.config):
+                x, more = self.scan_blocks(x, cycle, units[0].remat, context)
+                routing = jax.tree.map(jnp.add, routing, more)
+            return x, routing
         blocks = [[self.layers[i] for i in unit.layers] for unit in units]
         for i, unit in enumerate(units):
             if self.options.fsdp:  # the next unit is gathered while this one runs, and no sooner
@@ -150,17 +158,29 @@ class Transformer(nnx.Module):
             routing = jax.tree.map(jnp.add, routing, more)
         return x, routing
 
-    def scan_blocks(self, x: HiddenStates, remat: str, context: Context) -> tuple[HiddenStates, Routing | None]:
-        def run(x: HiddenStates, layer: tuple[Block, Array]) -> tuple[HiddenStates, Routing | None]:
-            block, number = layer
-            return self.run_unit(x, [block], number, remat, context)
+    def scan_blocks(
+        self, x: HiddenStates, cycle: Cycle, remat: str, context: Context
+    ) -> tuple[HiddenStates, Routing | None]:
+        def run(x: HiddenStates, turn: tuple[list[Block], Array]) -> tuple[HiddenStates, Routing | None]:
+            blocks, first = turn
+            routing = self.no_routing()
+            for i, block in enumerate(blocks):
+                x, more = self.run_unit(x, [block], first + i, remat, context, in_loop=len(cycle[0]) > 1)
+                routing = jax.tree.map(jnp.add, routing, more)
+            return x, routing
 
-        stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *self.layers)
-        x, routings = lax.scan(run, x, (stacked, jnp.arange(self.config.layers)))
+        stacked = [jax.tree.map(lambda *w: jnp.stack(w), *(self.layers[i] for i in alike)) for alike in cycle]
+        x, routings = lax.scan(run, x, (stacked, jnp.array(cycle[0])))
         return x, jax.tree.map(lambda values: values.sum(0), routings)
 
     def run_unit(
-        self, x: HiddenStates, blocks: Sequence[Block], first: Array | int, remat: str, context: Context
+        self,
+        x: HiddenStates,
+        blocks: Sequence[Block],
+        first: Array | int,
+        remat: str,
+        context: Context,
+        in_loop: bool = False,
     ) -> tuple[HiddenStates, Routing | None]:
         """`first` is the number of the unit's first layer."""
         options = self.options
@@ -178,7 +198,7 @@ class Transformer(nnx.Module):
             return x, total
 
         if remat != "none" or options.fsdp or options.sequence_parallel:
-            run = jax.checkpoint(run, policy=policy(remat, options.offloads), prevent_cse=not self.config.scan_layers)
+            run = jax.checkpoint(run, policy=policy(remat, options.offloads), prevent_cse=not in_loop)
         return run(x, blocks, first)
 
     def no_routing(self) -> Routing | None:
@@ -186,8 +206,13 @@ class Transformer(nnx.Module):
 
     def finish(self, x: HiddenStates) -> HiddenStates:
         """The final hidden states, the same on each device of a tensor group."""
+        return self.for_head(self.normed(x))
+
+    def normed(self, x: HiddenStates) -> HiddenStates:
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def for_head(self, x: HiddenStates) -> HiddenStates:
         config = self.config
-        x = x if self.final_norm is None else self.final_norm(x)
         x = x * (config.mup.base_width / config.width) if config.mup.base_width else x
         x = multiplied(x, config.logit_multiplier)  # the head is linear, and these are fewer than the logits
         return gather_tokens(x.astype(self.options.dtype), self.options.sequence_parallel)

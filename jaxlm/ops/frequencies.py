@@ -34,7 +34,7 @@ def kept_by_yarn(size: int, theta: float, scaling: RopeScaling) -> np.ndarray:
 
 
 # Each gives the share of a frequency that stays. The rest is divided by the factor.
-KEPT = {"llama3": kept_by_llama3, "yarn": kept_by_yarn, "linear": lambda *_: 0}
+KEPT = {"llama3": kept_by_llama3, "yarn": kept_by_yarn}
 
 
 def frequencies(size: int, theta: float, scaling: RopeScaling, is_long: bool = False) -> np.ndarray:
@@ -42,5 +42,7 @@ def frequencies(size: int, theta: float, scaling: RopeScaling, is_long: bool = F
     plain = plain_frequencies(size, theta)
     if scaling.kind == "longrope":
         return plain / np.array(scaling.long_factors if is_long else scaling.short_factors)
+    if scaling.kind == "linear":
+        return plain / scaling.factor
     kept = KEPT[scaling.kind](size, theta, scaling)
     return plain * (kept + (1 - kept) / scaling.factor)

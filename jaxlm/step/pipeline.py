@@ -105,7 +105,7 @@ class Pipeline:
     def run(self) -> tuple[Means, Params]:
         """The sums over the micro-batches."""
         x = zeros_like_result(self.embed, {}, 0)
-        means = zeros_like_result(self.head, {}, x, 0)[1]._replace(routing=self.plan.model.model.no_routing())
+        means = zeros_like_result(self.head, {}, x, 0)[1]
         grads = Params()
         turns = pipeline_turns(self.plan.config.mesh, self.count)
         if self.reduce:
@@ -181,8 +181,7 @@ class Pipeline:
             trained = self.trained_in(lambda trained: self.head(trained, carry.x, micro)[0])
             (grads, d_x), means = jax.grad(self.head, (0, 1), has_aux=True)(trained, carry.x, micro)
             carry = self.add_grads(carry._replace(d_x=d_x), grads)
-        total = jax.tree.map(jnp.add, carry.means._replace(routing=None), means)
-        return carry._replace(means=total._replace(routing=carry.means.routing))
+        return carry._replace(means=jax.tree.map(jnp.add, carry.means, means))
 
     def backward(self, carry: Carry, i: int, micro: Array) -> Carry:
         saved = [ring[micro % len(ring)] for ring in carry.saved[i]]

@@ -85,12 +85,14 @@ def test_dropout_keeps_the_mean_and_its_masks_are_independent():
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.008
 
 
-@pytest.mark.parametrize(("chunk", "z_loss"), [(64, 0.0), (10, 0.1), (8, 0.0)])
-def test_chunked_cross_entropy_matches_its_reference(chunk, z_loss):
+@pytest.mark.parametrize(("chunk", "z_loss", "cap"), [(64, 0.0, None), (10, 0.1, None), (8, 0.1, 3.0)])
+def test_chunked_cross_entropy_matches_its_reference(chunk, z_loss, cap):
     hidden, head, weights = normal((37, 16), (64, 16), (37,))
     rest = np.random.default_rng(0).integers(50, size=37), jnp.maximum(weights, 0), 50, z_loss
-    fast = with_gradients(lambda *args: chunked_cross_entropy(*args, *rest, chunk).total, hidden, head)
-    assert_close(fast, with_gradients(lambda *args: reference_cross_entropy(*args, *rest).total, hidden, head), 1e-5)
+    fast = with_gradients(lambda *args: chunked_cross_entropy(*args, *rest, chunk, cap).total, hidden, head)
+    assert_close(
+        fast, with_gradients(lambda *args: reference_cross_entropy(*args, *rest, cap).total, hidden, head), 1e-5
+    )
     assert not fast[1][1][50:].any(), "the padded rows get no gradient"
 
 

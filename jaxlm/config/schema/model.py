@@ -181,7 +181,7 @@ class ModelConfig:
         objectives=(CAUSAL,),
     )
     scan_layers: bool = setting(
-        False, "Compile one block and loop over it: a shorter compile, a slower step.", resume="harmless"
+        False, "Compile each kind of block once, and loop: a shorter compile, a slower step.", resume="harmless"
     )
     attention: Literal["auto", "cudnn", "blocked", "reference"] = setting(
         "auto",

@@ -26,3 +26,6 @@ class Spec(ObjectiveSpec):
 
     def logits_share(self, config: Config) -> float:
         return 1
+
+    def metrics(self, config: Config) -> list[str]:
+        return ["mtp_loss"] if config.model.mtp.depth else []
