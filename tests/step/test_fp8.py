@@ -101,3 +101,24 @@ def test_only_the_forward_products_ask_cublas_for_fast_accumulation():
     text = traced.lower(lowering_platforms=("cuda",)).compile(compiler_options(CompilerConfig(), "gpu")).as_text()
     calls = re.findall(r'__cublas\$lt\$matmul\$f8.*"operand_precision": ?\["(\w+)"', text)
     assert calls == ["DEFAULT", "HIGHEST", "HIGHEST"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("moe", "mesh", "train"),
+    [
+        (dict(), dict(expert=4, context=2, zero=3), dict(remat="selective")),
+        (dict(shared_experts=1), dict(expert=4, pipeline=2), dict()),
+        (dict(capacity_factor=0.8), dict(expert=2, context=2, tensor=2), dict(remat="full")),
+    ],
+)
+def test_experts_have_the_scales_and_the_loss_of_one_device(moe, mesh, train):
+    common = dict(model=dict(moe=dict(experts=8, **moe)), precision=dict(fp8=True))
+    batches = [random_batch(tiny())]
+    one, (alone,) = take_steps(tiny(**common), batches)
+    many, (spread,) = take_steps(tiny(**common, mesh=mesh, train=dict(micro_batch=1) | train), batches, devices=8)
+    assert spread["loss"] == pytest.approx(alone["loss"], abs=1e-4)
+    assert spread["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.01)
+    np.testing.assert_allclose(many.fp8.history, one.fp8.history, rtol=0.02)
+    assert one.fp8.history[0].shape == (2 * (4 + 3 + 3 * moe.get("shared_experts", 0)), 3)
+    assert (one.fp8.history[0] > 0).all()
