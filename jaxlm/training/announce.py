@@ -12,6 +12,7 @@ from jaxlm.monitor.metrics_file import MetricsFile
 from jaxlm.monitor.recorder import Recorder
 from jaxlm.monitor.services import tracker_makers
 from jaxlm.monitor.trackers import Trackers
+from jaxlm.ops.grouped.kernels import describe_grouped_matmul
 from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
@@ -47,6 +48,8 @@ def introduce(plan: RunPlan, run_state: RunState) -> None:
         log.info("There is no held-out data, so no evaluation. For one, set data.eval or data.split.")
     if not saves_regularly(config.checkpoint):
         log.info("checkpoint.every is 0, so the run's end is not saved.")
+    if config.model.moe.experts and (config.model.moe.capacity_factor is None or plan.evaluation):
+        log.info(describe_grouped_matmul(config, plan.hardware.platform, plan.hardware.capability))
     for warning in speed_warnings(config, plan.hardware):
         log.warning(warning)
     log.info(f"Compiling for {len(plan.devices)} {plan.hardware.name}: {describe_mesh(config.mesh)}.")

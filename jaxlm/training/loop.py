@@ -26,7 +26,7 @@ from jaxlm.training.hooks.control import Control
 from jaxlm.training.hooks.order import make_hooks
 from jaxlm.training.hooks.users import UserHooks
 from jaxlm.training.memory_advice import memory_advice
-from jaxlm.training.prepare import compile_step, prepare_run
+from jaxlm.training.prepare import check_kernels, compile_step, prepare_run
 from jaxlm.training.records import open_run_folder
 from jaxlm.training.rollback import roll_back
 from jaxlm.training.run import RunPlan, RunState
@@ -128,6 +128,7 @@ def compile_and_train(
     plan.peers.first(lambda: open_run_folder(plan, run_state))
     introduce(plan, run_state)
     with clock.counting("compile"), memory_advice(plan, "compiling"):
+        check_kernels(plan)
         plan, train_step = compile_step(plan, run_state)
     with contextlib.closing(make_recorder(plan, run_state, clock)) as recorder, memory_advice(plan, "training"):
         control = Control(plan.peers, requests)
