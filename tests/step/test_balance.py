@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxlm
-from tests.helpers import long_but_for, moment, random_batch, rows, stored_arrays, take_steps, tiny
+from tests.helpers import long_but_for, moment, random_batch, stored_arrays, take_steps, tiny
 
 RATE = 2.0**-6
 MOE = dict(experts=8, top_k=2, mlp_width=6, shared_experts=2, scores="sigmoid", router_bias=True, groups=4)
