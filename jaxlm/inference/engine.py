@@ -15,7 +15,7 @@ from jaxlm.base.errors import ConfigError
 from jaxlm.base.heartbeat import heartbeat
 from jaxlm.config.component_support import require_per_token
 from jaxlm.config.layouts import tensor_sizes
-from jaxlm.config.schema import Config, MeshConfig, PrecisionConfig
+from jaxlm.config.schema import Config, MeshConfig, ModelConfig, PrecisionConfig
 from jaxlm.forward.build import specs_of
 from jaxlm.forward.model_with_loss import ModelWithLoss
 from jaxlm.model.params import Params
@@ -23,7 +23,7 @@ from jaxlm.ops.attention.biased import Bias
 from jaxlm.ops.attention.blocked import MASKED
 from jaxlm.ops.attention.kernels import Kernel, Queries
 from jaxlm.ops.attention.sinks import Sinks, softmax
-from jaxlm.ops.vocabulary import soft_capped
+from jaxlm.ops.scaling import soft_capped
 from jaxlm.parallel.mesh import batch_sharding, compute_capability, make_mesh, replicated, target_platform
 from jaxlm.step.layout import Layout
 from jaxlm.step.state import StepPlan
@@ -56,6 +56,11 @@ def for_inference(config: Config, dtype: Any, mesh: MeshConfig) -> Config:
         precision=PrecisionConfig(compute=dtype),
         train=replace(config.train, remat="none", remat_method="uniform", remat_layers=1, offload_activations=False),
     )
+
+
+def longest_short_text(model: ModelConfig) -> float:
+    """LongRoPE rotates all of a longer text by other frequencies."""
+    return model.rope_scaling.original_length if model.rope_scaling.kind == "longrope" else math.inf
 
 
 def check_can_decode(config: Config) -> None:

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxlm.base.heartbeat import heartbeat
 from jaxlm.base.log import warn_once
 from jaxlm.inference.cache import Cache, CachedAttention, CacheSizes, cache_sizes
-from jaxlm.inference.engine import Engine, power_of_two
+from jaxlm.inference.engine import Engine, longest_short_text, power_of_two
 from jaxlm.inference.prefix_tree import Tokens
 from jaxlm.model.params import Params
 from jaxlm.ops.vocabulary import local_logits
@@ -103,7 +103,22 @@ class Generator:
         return self.engine.for_every_host(chosen[:, None].astype(jnp.int32)), cache, rows
 
     def columns(self, prompts: dict[int, Tokens], count: int, sampling: Sampling, seed: int) -> Iterator[list[int]]:
-        """The next token of each prompt, `count` times. Each is read while the one after it is being computed."""
+        """The next token of each prompt, `count` times. The cache is made again when a text's rotation changes."""
+        limit = longest_short_text(self.engine.config)
+        texts = {number: list(prompt) for number, prompt in prompts.items()}
+        while count:
+            until_change = [limit + 1 - len(text) for text in texts.values() if len(text) <= limit]
+            stretch = int(min([count, *until_change]))
+            for column in self.columns_from_one_cache(texts, stretch, sampling, seed):
+                yield column
+                for text, token in zip(texts.values(), column, strict=True):
+                    text.append(token)
+            count -= stretch
+
+    def columns_from_one_cache(
+        self, prompts: Mapping[int, Tokens], count: int, sampling: Sampling, seed: int
+    ) -> Iterator[list[int]]:
+        """Each is read while the one after it is being computed."""
         engine = self.engine
         model = self.engine.config
         size = power_of_two(-(-len(prompts) // engine.replicas)) * engine.replicas
@@ -144,7 +159,10 @@ class Generator:
         results: list[list[int]] = [[] for _ in prompts]
         waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
         while waiting:
-            places = power_of_two(len(prompts[waiting[0]])) + max(limits)
+            longest = len(prompts[waiting[0]])
+            if longest + max(limits) > longest_short_text(engine.config):  # what it generates may become a prompt
+                longest += max(limits)
+            places = power_of_two(longest) + max(limits)
             row_bytes = max(token_bytes * places, 1)  # a model may have no attention
             rows = power_of_two(max(CACHE_BYTES[engine.platform] // row_bytes, 1) + 1) // 2
             size = min(rows, MOST_ROWS[engine.platform]) * engine.replicas

@@ -5,6 +5,7 @@ each token, the end of that stretch, says which others see it.
 """
 
 import collections
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxlm.inference.engine import power_of_two
@@ -47,18 +48,22 @@ class Row:
         return True
 
 
-def packed_rows(requests: Sequence[Request]) -> Iterator[list[Row]]:
-    """The rows of each length. A length is a power of two, so there are few shapes to compile."""
+def packed_rows(requests: Sequence[Request], longest_short: float = math.inf) -> Iterator[list[Row]]:
+    """The rows of each length. A length is a power of two, so there are few shapes to compile.
+
+    A request with more inputs than `longest_short` shares no row with one that has fewer.
+    """
     by_context = collections.defaultdict(list)
     for number, (context, continuation) in enumerate(requests):
         if continuation:
-            by_context[tuple(context)].append(number)
-    by_capacity: dict[int, list[int]] = collections.defaultdict(list)
-    for context, numbers in by_context.items():
+            is_long = len(context) + len(continuation) - 1 > longest_short
+            by_context[tuple(context), is_long].append(number)
+    by_capacity: dict[tuple[int, bool], list[int]] = collections.defaultdict(list)
+    for (context, is_long), numbers in by_context.items():
         lengths = [len(requests[number][1]) - 1 for number in numbers]
         room = min(len(context) + sum(lengths), 2 * (len(context) + max(lengths)))  # for its choices together
-        by_capacity[power_of_two(max(room, SHORTEST_ROW))] += numbers
-    for capacity, numbers in sorted(by_capacity.items()):
+        by_capacity[power_of_two(max(room, SHORTEST_ROW)), is_long] += numbers
+    for (capacity, _), numbers in sorted(by_capacity.items()):
         rows = [Row(capacity)]
         for number in sorted(numbers, key=lambda n: [*requests[n][0], *requests[n][1][:-1]]):
             # Where it does not fit, an earlier row may have room left.

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxlm.base.heartbeat import heartbeat
-from jaxlm.inference.engine import Engine, masked_attention
+from jaxlm.inference.engine import Engine, longest_short_text, masked_attention
 from jaxlm.inference.prefix_tree import Request, Row, packed_rows
 from jaxlm.model.params import Params
 from jaxlm.ops.vocabulary import local_logits, score_targets
@@ -74,7 +74,7 @@ class Scorer:
     def score(self, requests: Sequence[Request]) -> list[tuple[float, bool]]:
         """For each, the continuation's log-likelihood, and whether greedy decoding would give it."""
         passes = []
-        for rows in packed_rows(requests):
+        for rows in packed_rows(requests, longest_short_text(self.engine.config)):
             per_replica = max(PASS_TOKENS[self.engine.platform] // rows[0].capacity, 1)
             size = per_replica * self.engine.replicas
             passes += [self.dispatch(rows[i : i + size], per_replica) for i in range(0, len(rows), size)]

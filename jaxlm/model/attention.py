@@ -20,6 +20,7 @@ from jaxlm.ops.attention.context import across_context
 from jaxlm.ops.attention.kernels import Keys, Queries, Window, attention_mask
 from jaxlm.ops.dropout import DropoutSeed, HeadDropout, fold
 from jaxlm.ops.rotary import rotate
+from jaxlm.ops.scaling import multiplied
 from jaxlm.parallel.collectives import gather_tokens, local_shard, shard_start
 
 
@@ -118,7 +119,7 @@ class Attention(nnx.Module):
         """Kernels and variants divide scores by the root of the head's size. Any other scale is put in the queries."""
         config = self.config
         if config.attention_scale:
-            return scaled(q, config.attention_scale * config.head_dim**0.5)
+            return multiplied(q, config.attention_scale * config.head_dim**0.5)
         if config.mup.base_head_dim:
             return q * (config.mup.base_head_dim / config.head_dim) ** 0.5
         return q
@@ -178,7 +179,3 @@ class Attention(nnx.Module):
 
 def with_positions(x: Array, context: Context) -> Array:
     return x if context.rotation is None else rotate(x, context.rotation)
-
-
-def scaled(x: Array, factor: float) -> Array:
-    return (x.astype(jnp.float32) * factor).astype(x.dtype)  # in bf16 the factor itself would be rounded

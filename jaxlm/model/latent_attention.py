@@ -8,10 +8,11 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxlm.config.attention import value_dim
-from jaxlm.model.attention import Attention, scaled
+from jaxlm.model.attention import Attention
 from jaxlm.model.layers import Context, HiddenStates, Linear, Norm
 from jaxlm.ops.attention.kernels import CachingKernel, Keys, Queries
 from jaxlm.ops.rotary import rotate
+from jaxlm.ops.scaling import multiplied
 from jaxlm.parallel.collectives import gather_tokens
 
 Compressed = Float[Array, "batch seq 1 kv_rank+rope_dim"]
@@ -68,7 +69,7 @@ class LatentAttention(Attention):
         to_key, to_value = jnp.split(up, [self.unrotated], axis=-1)
         own, rotated = jnp.split(q, [self.unrotated], axis=-1)
         wide = jnp.concatenate([jnp.einsum("bshd,rhd->bshr", own, to_key), rotated], axis=-1)
-        wide = scaled(wide, (wide.shape[-1] / q.shape[-1]) ** 0.5)  # a kernel divides by the root of the size it sees
+        wide = multiplied(wide, (wide.shape[-1] / q.shape[-1]) ** 0.5)  # a kernel divides by the root of its size
         kernel = self.kernel(context, heads, q.dtype)
         mixed = kernel(wide, compressed, None, context.segments, self.window, None)
         return jnp.einsum("bshr,rhd->bshd", mixed[..., : self.rank], to_value)

@@ -1,5 +1,6 @@
 """What `jaxlm plan` answers."""
 
+import collections
 import functools
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.base.paths import write_whole
 from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.devices import accumulation_steps, on_devices
+from jaxlm.config.layer_kinds import block_count, has_attention, window_of
 from jaxlm.config.layouts import bubble, describe_mesh, device_count
 from jaxlm.config.schema import Config, as_dict
 from jaxlm.config.sources import training_sources
@@ -16,6 +18,7 @@ from jaxlm.data.sampling.batches import Schedule
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.data.sampling.usage import usage_of
 from jaxlm.forward.build import architecture_of, specs_of
+from jaxlm.ops.attention.kernels import choose_kernel, cudnn_obstacle
 from jaxlm.optim.groups import trainable_names
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import CompiledStep, architecture, compile_step
@@ -58,6 +61,24 @@ def source_usage(config: Config) -> list[dict[str, Any]]:
         except (ConfigError, DataError) as error:
             rows.append(usage_of(source, None, used[source.name]) | {"epochs": None, "unknown_because": str(error)})
     return rows
+
+
+def attention_paths(config: Config, hardware: Hardware) -> list[dict[str, Any]]:
+    """For each set of layers that attend alike: their window, their kernel, and why it is not the fused one."""
+    model = config.model
+    target = (config.precision.compute, hardware.platform, hardware.capability)
+    kernel = choose_kernel(model, *target)
+    reason = None
+    if kernel != "cudnn":
+        reason = cudnn_obstacle(model, *target) or f"model.attention is {model.attention}"
+    by_window = collections.defaultdict(list)
+    for layer in range(block_count(model)):
+        if has_attention(model, layer):
+            by_window[window_of(model, layer)].append(layer)
+    return [
+        {"layers": layers, "window": window, "kernel": kernel, "not_fused_because": reason}
+        for window, layers in by_window.items()
+    ]
 
 
 def estimate(config: Config, hardware: Hardware) -> dict[str, Any]:
@@ -117,6 +138,7 @@ def summarise(
         "parameters": count_parameters(config),
         "active_parameters": sum(active_sizes(architecture_of(config)).values()),
         "flops_per_token": flops_per_token(config),
+        "attention": attention_paths(config, hardware),
         "steps": config.train.steps,
         "tokens": samples(config) * config.data.seq_len,
         "sources": source_usage(config),

@@ -5,6 +5,7 @@ What no document covers is NaN.
 """
 
 import functools
+import math
 
 import jax
 import numpy as np
@@ -14,19 +15,26 @@ from jax.interpreters import mlir
 backward_places = []  # of each backward call
 
 
-def documents(q, k, q_lengths, k_lengths, q_offsets, k_offsets):
-    """For each place in use: its number, and the elements of its queries and of its keys."""
+def documents(q, k, v, q_lengths, k_lengths, q_offsets, k_offsets):
+    """For each place in use: its number, and the elements of its queries, keys, values and results.
+
+    XLA gives the values the keys' offsets, and the results the queries'.
+    """
     rows, length = q.shape[:2]
+    shapes = (q.shape, k.shape, v.shape, (*q.shape[:3], v.shape[3]))
+    offsets = (q_offsets, k_offsets, k_offsets, q_offsets)
     if not q_offsets.size:
         q_lengths = k_lengths = np.full(rows, length)
-        q_offsets, k_offsets = (np.arange(rows) * x[0].size for x in (q, k))
+        offsets = [np.arange(rows) * math.prod(shape[1:]) for shape in shapes]
+        assert q.shape[3] == v.shape[3] or (q.shape[3], v.shape[3]) == (192, 128), "cuDNN has no other unequal sizes"
 
-    def elements(x, lengths, offsets, place):
-        tokens = lengths.ravel()[place]
-        return (offsets.ravel()[place] + np.arange(tokens * x[0, 0].size)).reshape(tokens, *x.shape[2:]) % x.size
+    def elements(place, shape, lengths, offsets):
+        own = (lengths.ravel()[place], *shape[2:])
+        return (offsets.ravel()[place] + np.arange(math.prod(own))).reshape(own) % math.prod(shape)
 
     for place in np.flatnonzero(q_lengths):
-        yield place, elements(q, q_lengths, q_offsets, place), elements(k, k_lengths, k_offsets, place)
+        lengths = (q_lengths, k_lengths, k_lengths, q_lengths)
+        yield place, *map(functools.partial(elements, place), shapes, lengths, offsets)
 
 
 def read(x, elements, heads):
@@ -41,10 +49,10 @@ def scores_of(q, k, bias, place, scale, window):
 
 def forward(outputs, scale, window, q, k, v, bias, *tables):
     heads, (out, *stats) = q.shape[2], (np.full(x.shape, np.nan, x.dtype) for x in outputs)
-    for place, queries, keys in documents(q, k, *tables[:4]):
+    for place, queries, keys, values, results in documents(q, k, v, *tables[:4]):
         scores = scores_of(read(q, queries, heads), read(k, keys, heads), bias, place, scale, window)
         log_sum = np.logaddexp.reduce(scores, axis=-1)
-        out.ravel()[queries] = np.einsum("hqk,khd->qhd", np.exp(scores - log_sum[..., None]), read(v, keys, heads))
+        out.ravel()[results] = np.einsum("hqk,khd->qhd", np.exp(scores - log_sum[..., None]), read(v, values, heads))
         for each in stats:
             each[place, :, : len(queries)] = log_sum
     return [out, *stats]
@@ -55,16 +63,14 @@ def backward(outputs, scale, window, q, k, v, bias, *rest):
     stats, out, grad = rest[6:]
     assert not rest[2].size or len(stats) == rest[0].size
     backward_places.append(len(stats))
-    for place, queries, keys in documents(q, k, *rest[:4]):
-        (q_, out_, grad_), (k_, v_) = (
-            (read(x, queries, heads) for x in (q, out, grad)),
-            (read(x, keys, heads) for x in (k, v)),
-        )
+    for place, queries, keys, values, results in documents(q, k, v, *rest[:4]):
+        parts = ((q, queries), (k, keys), (v, values), (out, results), (grad, results))
+        q_, k_, v_, out_, grad_ = (read(x, elements, heads) for x, elements in parts)
         weights = np.exp(scores_of(q_, k_, bias, place, scale, window) - stats[place, :, : len(q_), None])
         d_scores = weights * (np.einsum("qhd,khd->hqk", grad_, v_) - (grad_ * out_).sum(-1).T[..., None]) * scale
         grads[0].ravel()[queries] = np.einsum("hqk,khd->qhd", d_scores, k_)
-        for into, a, b in ((grads[1], d_scores, q_), (grads[2], weights, grad_)):
-            into.ravel()[keys] = np.einsum("hqk,qhd->khd", a, b).reshape(*keys.shape[:2], -1, keys.shape[2]).sum(2)
+        for into, at, a, b in ((grads[1], keys, d_scores, q_), (grads[2], values, weights, grad_)):
+            into.ravel()[at] = np.einsum("hqk,qhd->khd", a, b).reshape(*at.shape[:2], -1, at.shape[2]).sum(2)
     return grads
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from jaxlm.config.load import parse_config
+from jaxlm.ops.attention import kernels, packed_slots
 from jaxlm.ops.attention import packed as packed_attention
-from jaxlm.ops.attention import packed_slots
 from jaxlm.ops.attention.kernels import cudnn_attention, make_kernel, numbered, reference_attention
 from jaxlm.ops.attention.workspace import attention_workspace
-from tests.helpers import assert_close, tiny
+from tests.helpers import assert_close, long_but_for, tiny
 from tests.ops import cudnn_stand_in
 from tests.ops.test_kernels import in_fp32, normal, with_gradients
 
@@ -36,6 +36,52 @@ def check(kernel, ids=SEVEN_DOCUMENTS, kv_heads=2, window=None):
 )
 def test_each_document_reads_its_own_keys(documents, kv_heads, window):
     check(lambda *args: cudnn_attention(*args, documents=documents), kv_heads=kv_heads, window=window)
+
+
+def check_with_sinks(ids, documents, window, dim, value_dim):
+    segments = ids and numbered(jnp.array(ids))
+    rows = segments.shape if ids else (2, 11)
+    qkv = normal((*rows, 4, dim), (*rows, 2, dim), (*rows, 2, value_dim), dtype=jnp.float16)
+    sinks = jnp.array([-1.0, 0.5, 2.0, 4.0])
+
+    def run(kernel, *qkv, **options):
+        return with_gradients(lambda s, *qkv: kernel(*qkv, segments, window, sinks=s, **options), sinks, *qkv)
+
+    assert_close(run(cudnn_attention, *qkv, documents=documents), run(reference_attention, *in_fp32(*qkv)), 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("ids", "documents", "window", "dim", "value_dim"),
+    long_but_for(
+        [
+            (None, 8, 3, 192, 128),
+            (SEVEN_DOCUMENTS, 4, 3, 192, 128),
+            (SEVEN_DOCUMENTS, None, 3, 16, 5),  # by a mask
+            (SEVEN_DOCUMENTS, 3, None, 8, 8),  # past the limit
+            (SEVEN_DOCUMENTS, 8, None, 8, 8),
+            (None, 8, None, 16, 8),
+        ],
+        0,
+        1,
+        2,
+    ),
+)
+def test_sinks_and_narrow_values_have_the_references_gradients(ids, documents, window, dim, value_dim):
+    check_with_sinks(ids, documents, window, dim, value_dim)
+
+
+@pytest.mark.long
+def test_the_stand_in_shows_that_packed_values_must_be_padded(monkeypatch):
+    monkeypatch.setattr(kernels, "takes_narrow_values", lambda *_, **__: True)
+    with pytest.raises(AssertionError):
+        check_with_sinks(SEVEN_DOCUMENTS, 4, 3, 192, 128)
+
+
+def test_deepseeks_heads_need_no_padding():
+    qkv = normal((2, 6, 2, 192), (2, 6, 2, 192), (2, 6, 2, 128), dtype=jnp.float16)
+    assert "pad" not in str(jax.make_jaxpr(cudnn_attention)(*qkv, None))
+    expected = with_gradients(lambda *qkv: reference_attention(*qkv, None), *in_fp32(*qkv))
+    assert_close(with_gradients(lambda *qkv: cudnn_attention(*qkv, None), *qkv), expected, 3e-3)
 
 
 def test_an_odd_length_before_hopper(monkeypatch):

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxlm.ops.attention.blocked import MASKED
 from jaxlm.ops.attention.sinks import Sinks, softmax
 from jaxlm.ops.dropout import HeadDropout, mask
-from jaxlm.ops.vocabulary import soft_capped
+from jaxlm.ops.scaling import soft_capped
 
 CHUNK = 256
 

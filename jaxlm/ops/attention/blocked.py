@@ -16,7 +16,7 @@ from jaxtyping import Float, Int, UInt32
 
 from jaxlm.ops.attention.sinks import Sinks
 from jaxlm.ops.dropout import HeadDropout, mask
-from jaxlm.ops.vocabulary import soft_capped
+from jaxlm.ops.scaling import soft_capped
 
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN; a later block then outweighs it wholly
 

@@ -1,6 +1,5 @@
 """Grouped-query attention: the plain reference, cuDNN's fused kernel, and the choice of kernel."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -10,16 +9,17 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.base.errors import ConfigError
-from jaxlm.config.attention import BIASED_POSITIONS
+from jaxlm.config.attention import BIASED_POSITIONS, value_dim
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, ModelConfig
-from jaxlm.ops.attention import packed
+from jaxlm.ops.attention import cudnn_calls, packed
 from jaxlm.ops.attention.biased import CHUNK, biased_attention
 from jaxlm.ops.attention.blocked import MASKED, blocked_attention
-from jaxlm.ops.attention.cudnn_internals import cudnn, replacing
+from jaxlm.ops.attention.cudnn_internals import cudnn
+from jaxlm.ops.attention.cudnn_sinks import attention_with_sinks
 from jaxlm.ops.attention.sinks import Sinks, softmax
 from jaxlm.ops.dropout import HeadDropout, mask
-from jaxlm.ops.vocabulary import soft_capped
+from jaxlm.ops.scaling import soft_capped
 from jaxlm.parallel.compiler import is_deterministic
 
 AMPERE, HOPPER, BLACKWELL = 8.0, 9.0, 10.0  # compute capabilities
@@ -82,27 +82,39 @@ def cudnn_attention(
     window: Window = None,
     dropout: HeadDropout | None = None,
     documents: int | None = 32,
+    sinks: Sinks = None,
 ) -> Queries:
     """With no limit on a row's `documents`, they are kept apart by a mask."""
     assert dropout is None, "choose_kernel rules this out"
+    again = functools.partial(cudnn_attention, window=window, documents=documents, sinks=sinks)
     length = q.shape[1]
     if length % 2:  # cuDNN trains only at even lengths; no real token can see one added at the end
         q, k, v, segments = jax.tree.map(lambda x: jnp.concatenate([x, x[:, -1:]], axis=1), (q, k, v, segments))
-        return cudnn_attention(q, k, v, segments, window, documents=documents)[:, :length]
+        return again(q, k, v, segments)[:, :length]
+    missing = q.shape[-1] - v.shape[-1]
+    if missing and not takes_narrow_values(q.shape[-1], v.shape[-1], has_documents=segments is not None):
+        return again(q, k, jnp.pad(v, [(0, 0), (0, 0), (0, 0), (0, missing)]), segments)[..., :-missing]
     window = window if window and window < length else None
+    visible = None
+    if segments is not None:
+        if documents and packed.is_supported():
+            return packed.packed_attention(q, k, v, segments, documents, window, sinks)
+        visible = same_segment(segments) & ~jnp.tri(length, k=-(window or length), dtype=bool)
+        window = None
+    if sinks is not None:
+        return attention_with_sinks(q, k, v, sinks, visible, window)
+    if missing:  # which JAX's public function refuses
+        return cudnn_calls.forward(q, k, v, window)
     reach = (window - 1, 0) if window else None
-    fused = functools.partial(
-        jax.nn.dot_product_attention, is_causal=True, local_window_size=reach, implementation="cudnn"
-    )
-    if segments is None:
-        return fused(q, k, v)
-    if documents and packed.is_supported():
-        return packed.packed_attention(q, k, v, segments, documents, window)
-    visible = same_segment(segments) & ~jnp.tri(length, k=-(window or length), dtype=bool)
-    # Before 0.11.1, JAX would have cuDNN compute a gradient for the mask.
-    is_old = hasattr(cudnn, "should_export_dbias")
-    with replacing("should_export_dbias", lambda *_: False) if is_old else contextlib.nullcontext():
-        return fused(q, k, v, mask=visible, local_window_size=None)
+    with cudnn_calls.constant_mask():
+        return jax.nn.dot_product_attention(
+            q, k, v, mask=visible, is_causal=True, local_window_size=reach, implementation="cudnn"
+        )
+
+
+def takes_narrow_values(head_dim: int, value_dim: int, has_documents: bool) -> bool:
+    """cuDNN 9.11 has a kernel for DeepSeek's sizes. But JAX finds a document's values by its keys' offset."""
+    return (head_dim, value_dim) == (192, 128) and not has_documents and cudnn.check_cudnn_version() >= 91100
 
 
 def cudnn_bidirectional(
@@ -137,8 +149,10 @@ def cudnn_obstacle(model: ModelConfig, compute: str, platform: str, capability: 
         return f"it cannot add the term that model.positions ({model.positions}) gives each score"
     if model.attention_softcap:
         return f"it cannot apply model.attention_softcap ({model.attention_softcap}) together with its masks"
-    if model.attention_sinks or model.mla.kv_rank:
-        return "it has no path for model.attention_sinks or model.mla"
+    if model.attention_sinks and not objective_spec(model).is_decoder:
+        return "it takes model.attention_sinks only in a decoder"
+    if value_dim(model) > model.head_dim:
+        return f"it needs model.mla.value_dim ({value_dim(model)}) to be at most model.head_dim ({model.head_dim})"
     if model.attention_dropout:  # JAX fixes its seed when compiling, so a resumed run would draw other masks
         return f"it needs model.attention_dropout ({model.attention_dropout}) to be 0"
     return None

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxlm.ops.attention import cudnn_calls
 from jaxlm.ops.attention.cudnn_internals import cudnn
 
 IS_NEEDED = jax.__version_info__ < (0, 12, 1)
-NO_SCORE_MOD = dict(score_mod_name=None, score_mod_jaxpr=None) if jax.__version_info__ >= (0, 12) else {}
 MOST_SIZES = 5  # each is a cuDNN graph to compile
 
 
@@ -31,10 +31,10 @@ def vjp(
 ) -> tuple[Array, Callable[[Array], tuple]]:
     """As `jax.vjp(fused, q, k, v)`."""
     out, stats = checkpoint_name(fused(q, k, v, return_residual=True), "attention")
-    return out, jax.tree_util.Partial(functools.partial(_pull_back, window), q, k, v, lengths, offsets, out, stats)
+    return out, jax.tree_util.Partial(functools.partial(pull_back, window), q, k, v, lengths, offsets, out, stats)
 
 
-def _pull_back(
+def pull_back(
     window: int | None,
     q: Array,
     k: Array,
@@ -46,8 +46,7 @@ def _pull_back(
     grad: Array,
 ) -> tuple:
     rows = len(q)
-    choices = sizes(lengths.shape[1])
-    unused = jnp.zeros(0, q.dtype)
+    choices = sizes(lengths.shape[1]) if IS_NEEDED else [lengths.shape[1]]
     # This moves the documents of all the rows to the first places, which is where `stats` has them too.
     tables = cudnn._fix_seqlen_offsets(lengths, lengths, offsets, offsets, q, k)
 
@@ -56,18 +55,7 @@ def _pull_back(
         first = [
             table.ravel()[: rows * width].reshape(rows, width) for table, width in zip(tables, widths, strict=True)
         ]
-        grads = cudnn._dot_product_attention_bwd_p.bind(
-            *(q, k, v, unused, *first, unused, unused, stats[: rows * size], out, grad),
-            scale=q.shape[-1] ** -0.5,
-            seed=0,
-            dropout_rate=0.0,
-            variadic_args=(False, False),  # no bias, and no gradient of one
-            mask_type=cudnn.MaskType.CAUSAL,
-            layout=cudnn.AttentionLayout.BTNH.value,
-            sliding_window_length=window,
-            **NO_SCORE_MOD,
-        )
-        return tuple(grads)
+        return cudnn_calls.backward(window, q, k, v, None, first, out, stats[: rows * size], grad)
 
     too_few = rows * jnp.array(choices) < (lengths > 0).sum()
     return lax.switch(too_few.sum(), [functools.partial(with_places, size) for size in choices])
