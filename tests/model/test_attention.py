@@ -1,14 +1,20 @@
 """Attention's options and MLA: against transformers' own layers, on many devices, and in inference."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.config.devices import on_devices
 from jaxlm.config.load import parse_config
 from jaxlm.forward.build import specs_of
 from jaxlm.forward.model_with_loss import ModelWithLoss
-from tests.helpers import assert_close, long_but_for, random_batch, take_steps, tiny
+from jaxlm.plan.compile import compile_for_h100
+from jaxlm.plan.hardware import H100
+from jaxlm.plan.summary import attention_paths
+from tests.helpers import assert_close, long_but_for, moment, random_batch, take_steps, tiny
 from tests.model.test_options import random_params
 
 SCORES = dict(attention_scale=0.6, attention_softcap=1.5, attention_sinks=True)
@@ -148,3 +154,71 @@ def test_sinks_are_fp32_split_by_heads_and_no_matrix_to_decay():
 def test_what_cannot_work_is_refused_by_name(model, message):
     with pytest.raises(jaxlm.ConfigError, match=message):
         parse_config(tiny(model=model))
+
+
+@pytest.mark.parametrize("key", ["attention_softcap", "attention_sinks"])
+def test_a_variant_that_would_skip_the_cap_or_the_sinks_is_refused(key):
+    config = parse_config(tiny(model={key: SCORES[key]}))
+    config = replace(config, components=jaxlm.Components(attention=lambda *_: lambda q, k, v, attend: q))
+    with pytest.raises(jaxlm.ConfigError, match=f"never calls attend, which is what applies model.{key}"):
+        jax.eval_shape(ModelWithLoss(config, "cpu").logits, random_params(config), {"inputs": np.zeros((1, 4), int)})
+
+
+@pytest.mark.long
+def test_mla_in_fp8_follows_fp32():
+    def gradients(**precision):
+        config = tiny(model=dict(MODELS["latent"], layers=1), precision=precision, mesh=dict(tensor=2))
+        return moment(take_steps(config, [random_batch(config)], devices=2)[0], "mu")
+
+    rounded, exact = gradients(fp8=True), gradients()
+    for name in exact:
+        assert 1e-3 < np.linalg.norm(rounded[name] - exact[name]) / np.linalg.norm(exact[name]) < 0.3, name
+
+
+@pytest.mark.parametrize(
+    ("model", "kernel", "reason"),
+    [
+        (dict(attention_sinks=True), "cudnn", None),
+        (dict(head_dim=256), "cudnn", None),
+        (dict(MLA, head_dim=192, mla=dict(kv_rank=512)), "cudnn", None),
+        (dict(MLA, head_dim=72, mla=dict(kv_rank=512, value_dim=128)), "blocked", "model.mla.value_dim (128)"),
+        (dict(attention_softcap=50.0), "blocked", "model.attention_softcap (50.0)"),
+        (dict(attention="reference"), "reference", "model.attention is reference"),
+    ],
+)
+def test_a_plan_gives_each_layers_path(model, kernel, reason):
+    model = dict(model, layers=3, sliding_window=4, window_pattern="LG")
+    paths = attention_paths(parse_config(tiny(model=model, precision=dict(compute="bfloat16"))), H100)
+    assert [(path["layers"], path["window"], path["kernel"]) for path in paths] == [
+        ([0, 2], 4, kernel),
+        ([1], None, kernel),
+    ]
+    assert reason in paths[0]["not_fused_because"] if reason else paths[0]["not_fused_because"] is None
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(
+    ("model", "isolated", "values"),
+    long_but_for(
+        [
+            (dict(MLA, head_dim=192, mla=dict(kv_rank=64), attention_sinks=True), False, 128),
+            (dict(MLA, head_dim=192, mla=dict(kv_rank=64)), False, 128),
+            (dict(MLA, head_dim=192, mla=dict(kv_rank=64)), True, 192),
+            (dict(head_dim=64, attention_sinks=True, sliding_window=128), True, 64),
+            (dict(head_dim=256, sliding_window=128), False, 256),
+        ],
+        0,
+    ),
+)
+def test_an_h100_step_calls_cudnn_once_in_each_pass_and_holds_no_scores(model, isolated, values):
+    config = tiny(
+        model=dict(model, layers=1),
+        data=dict(seq_len=1536, isolate_documents=isolated),
+        precision=dict(compute="bfloat16"),
+        train=dict(global_batch=1, micro_batch=1, remat="selective"),
+    )
+    hlo = compile_for_h100(on_devices(parse_config(config), 1), 1).as_text()
+    (forward,) = [line for line in hlo.splitlines() if '"__cudnn$fmhaSoftmax"' in line]
+    assert f"= (bf16[1,4,1536,{values}]" in forward
+    assert hlo.count('"__cudnn$fmhaSoftmaxBackward"') == 1
+    assert "1536,1536]" not in hlo

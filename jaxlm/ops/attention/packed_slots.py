@@ -2,7 +2,7 @@
 
 There XLA tells cuDNN only how many places there are, and not how many tokens. So cuDNN asks for a whole sequence's
 workspace for each place, used or not, and XLA clears it all before each call. Here a call is given only about as many
-places as its micro-batch has documents. These releases' private functions can no longer change.
+places as its micro-batch has documents.
 """
 
 import functools
@@ -45,6 +45,7 @@ def pull_back(
     stats: Array,
     grad: Array,
 ) -> tuple:
+    """Sinks need this call on every release. The later ones get all the places."""
     rows = len(q)
     choices = sizes(lengths.shape[1]) if IS_NEEDED else [lengths.shape[1]]
     # This moves the documents of all the rows to the first places, which is where `stats` has them too.
