@@ -1,5 +1,6 @@
 """A tiny model of each family, with odd sizes and every option that the family has."""
 
+import copy
 import json
 
 import jax
@@ -26,10 +27,31 @@ OPTIONS = {
     "gpt_neox": dict(activation="gelu", parallel_residual=True, rotary_fraction=0.4, **CLASSIC),
     "gpt2": dict(activation="gelu_tanh", positions="learned", tie_embeddings=True, **CLASSIC),
 }
+YARN = dict(kind="yarn", factor=4, original_length=16)
+OLMO = dict(qk_norm=True, qk_norm_across_heads=True)
+GEMMA = dict(activation="gelu_tanh", branch_norm=True, embedding_multiplier=40**0.5, attention_scale=7**-0.5)
+WINDOWS = dict(sliding_window=5, window_pattern="LG")
+LONGROPE = dict(kind="longrope", factor=3, original_length=16, short_factors=(1, 2), long_factors=(3, 5))
+ROUTING = dict(experts=6, scores="sigmoid", balance_bias=True, groups=3, top_groups=2, gate_scale=1.7, shared_experts=1)
+NEWER = {
+    "qwen3_moe": dict(qk_norm=True, moe=dict(experts=3, mlp_width=14, every=2, normalize=False)),
+    "olmoe": dict(moe=dict(experts=3, mlp_width=14), **OLMO),
+    "olmo2": dict(pre_norm=False, branch_norm=True, **OLMO),
+    "olmo3": dict(pre_norm=False, branch_norm=True, rope_scaling=YARN, window_rope_theta=70, **OLMO, **WINDOWS),
+    "gemma2": dict(attention_softcap=2, logit_softcap=3, **GEMMA),
+    "gemma3_text": dict(qk_norm=True, rope_scaling=dict(kind="linear", factor=2), **GEMMA, **WINDOWS),
+    "phi3": dict(rotary_fraction=0.4, rope_scaling=LONGROPE),
+    "granite": dict(embedding_multiplier=3, residual_multiplier=0.22, logit_multiplier=0.19),
+    "smollm3": dict(rope_pattern="NR", **WINDOWS),
+    "deepseek_v3": dict(kv_heads=4, mla=dict(kv_rank=7, query_rank=9, rope_dim=4), moe=ROUTING | dict(dense_layers=1))
+    | dict(rope_scaling=YARN, attention_scale=0.4),
+    "gpt_oss": dict(activation="clamped_swiglu", attention_sinks=True, moe=dict(experts=3, router_bias=True)) | BIASES,
+}
+EAGER = dict(attn_implementation="eager", experts_implementation="eager")
 
 
 def config_of(kind, **changes):
-    model = dict(qk_norm=False, width=40, mlp_width=52, norm_eps=1e-3, max_positions=64) | OPTIONS[kind]
+    model = dict(qk_norm=False, width=40, mlp_width=52, norm_eps=1e-3, max_positions=64) | (OPTIONS | NEWER)[kind]
     return tiny(model=model | changes.pop("model", {}), **changes)
 
 
@@ -72,6 +94,47 @@ def logits_of(name, tokens):
         "cpu",
     )
     return np.asarray(jax.jit(objective.logits)(params, {"inputs": np.asarray(tokens, np.int32)}))
+
+
+def their_random_model(kind, **settings):
+    """Made by transformers. Gains, biases, sinks and balance biases are random too."""
+    import torch
+    import transformers
+
+    sizes = dict(vocab_size=300, hidden_size=48, intermediate_size=56, num_hidden_layers=3, num_attention_heads=6)
+    sizes |= dict(num_key_value_heads=2, max_position_embeddings=64, initializer_range=0.2)
+    sizes |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(sizes | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config, **EAGER)
+    for name, x in model.state_dict().items():
+        if x.ndim == 1 or name.endswith("bias"):
+            x += 0.2 * torch.randn_like(x)
+    return model.eval()
+
+
+def theirs(name, **options):
+    import torch
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, **EAGER, **options
+    )
+    assert not any(report[key] for key in ("missing_keys", "unexpected_keys", "mismatched_keys")), report
+    return model.eval().requires_grad_(False)
+
+
+def their_logits(model, tokens):
+    import torch
+
+    return model(torch.tensor(tokens)).logits.detach().numpy()
+
+
+def their_greedy(model, ids, count, **options):
+    import torch
+
+    found = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=count, **options)
+    return found[0, len(ids) :].tolist()
 
 
 def write_task(folder, name, records, **settings):

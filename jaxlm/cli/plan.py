@@ -3,6 +3,7 @@
 Example:
   jaxlm plan --config=d1536_L16 --devices=8 --compile
   jaxlm plan --config=d1536_L16 --hardware=l40s --gpus_per_host=4 --network_gbps=100 --devices=16 --search
+  jaxlm plan --config=Qwen3-30B-A3B/config.json --config.train.global_batch=64 --devices=16 --search
 """
 
 import argparse
@@ -11,8 +12,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.errors import ConfigError, DataError, printable
 from jaxlm.cli.flags import add_config_flag, config_from, messages_beside_output, number, use_cpu
+from jaxlm.config.resolve import resolve
+from jaxlm.config.schema import Config
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +34,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     cards.add_argument("--network_gbps", type=number(float, 0.1, 100_000), metavar="GBPS", help="a host's, in Gb/s")
 
 
+def imported_config(args: argparse.Namespace) -> Config:
+    """What `jaxlm import` would write for a model's `config.json`."""
+    from jaxlm.importers.combine import blocking, combine
+    from jaxlm.importers.sources import read_sources
+
+    path = str(Path(args.config).expanduser().absolute())  # never a hub name
+    config, account = combine(read_sources([path], None, args.overrides), None, args.overrides, None)
+    if stoppers := blocking(account, ()):
+        raise ConfigError(f"{stoppers[0]} To go on without it, plan what jaxlm import --waive=KEY writes.")
+    for warning in account.warnings:
+        print(printable(f"Warning: {warning}"), file=sys.stderr)
+    return resolve(config)
+
+
 def run(args: argparse.Namespace) -> None:
     use_cpu()  # planning must not take the memory of a GPU that happens to be here
-    config = config_from(args)
+    config = imported_config(args) if args.config.endswith(".json") else config_from(args)
     if args.hlo and not args.compile:
         raise ConfigError("--hlo needs --compile.")
     if args.hlo and (args.hlo.is_dir() or not args.hlo.parent.is_dir()):

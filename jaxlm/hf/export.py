@@ -6,6 +6,7 @@ import logging
 import math
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,11 @@ from jaxlm.data.chat.encoder import ChatEncoder
 from jaxlm.data.tokenize.tokenizer import named_tokens
 from jaxlm.data.tokenize.tokenizer_files import TEMPLATE_FILE, tokenizer_files
 from jaxlm.forward.build import specs_of
-from jaxlm.hf.config import as_family, exact_family, read_config
+from jaxlm.hf.choice import as_family, exact_family
+from jaxlm.hf.config import read_config
 from jaxlm.hf.families import FAMILIES
-from jaxlm.hf.weights import INDEX, SINGLE, Naming
+from jaxlm.hf.files import INDEX, SINGLE
+from jaxlm.hf.naming import Naming
 
 FORMAT = 1
 MARKER = "jaxlm.json"  # the checksums of what an export wrote, and so may replace
@@ -44,7 +47,7 @@ def export(saved: SavedModel, out: Path, dtype: str, shard_bytes: int = SHARD_BY
     out = out.expanduser().resolve()
     kind = exact_family(saved.model, saved.family)
     check_replaceable(out)
-    saved = saved.trained_part()
+    saved = without_unplaced_mtp(saved.trained_part(), kind)
     texts = text_files(saved, kind, dtype)
     weights = saved.weights()
     with appearing_whole(out) as folder:
@@ -73,6 +76,18 @@ def check_components(saved: SavedModel) -> None:
     added = [name for name in ours if name not in plain]
     if added:
         log.warning(f"The export leaves out {some(added)}, which the objective added.")
+
+
+def without_unplaced_mtp(saved: SavedModel, kind: str) -> SavedModel:
+    """transformers would report those weights as unused."""
+    model = saved.model
+    if not model.mtp.depth or (model.layers, model.mtp.depth) == (FAMILIES[kind].mtp_layer, 1):
+        return saved
+    log.warning(
+        "The export leaves out multi-token prediction, for which transformers has no place in a "
+        f"{FAMILIES[kind].title} model of {model.layers} layers. The model's own predictions do not depend on it."
+    )
+    return replace(saved, model=replace(model, mtp=replace(model.mtp, depth=0)))
 
 
 def text_files(saved: SavedModel, kind: str, dtype: str) -> dict[str, str]:
@@ -129,39 +144,56 @@ def encoder_files(saved: SavedModel, settings: dict[str, Any]) -> dict[str, str]
 
 def write_weights(folder: Path, naming: Naming, weights: Weights, dtype: np.dtype, limit: int) -> dict[str, str]:
     """One shard is in memory at a time. Returns the index, if there is more than one."""
-    sizes = {tensor: math.prod(naming.shape(tensor)) * dtype.itemsize for tensor in naming.parts}
-    shards: list[list[str]] = []
-    for tensor, size in sizes.items():
-        if not shards or sum(sizes[each] for each in shards[-1]) + size > limit:
-            shards.append([])
-        shards[-1].append(tensor)
+    originals = {tensor: tensor for tensor in naming.parts} | naming.copies
+    sizes = {
+        tensor: math.prod(naming.shape(original)) * dtype_of(naming, original, dtype).itemsize
+        for tensor, original in originals.items()
+    }
+    shards = in_shards(sizes, limit)
+    values = their_values(naming, weights, originals.values(), dtype)
     where: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
-        write_shard(folder / file, shard, naming, weights, dtype)
+        save_file({tensor: next(values) for tensor in shard}, folder / file, metadata={"format": "pt"})
         where |= dict.fromkeys(shard, file)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
     return {INDEX: json.dumps(index, indent=2)} if len(shards) > 1 else {}
 
 
-def write_shard(file: Path, shard: list[str], naming: Naming, weights: Weights, dtype: np.dtype) -> None:
-    tensors = {}
-    waiting = {}
-    for name, value in unstacked(weights, naming, [part for tensor in shard for part in naming.parts[tensor]]):
+def in_shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = 0
+    for tensor, size in sizes.items():
+        if not shards or size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(tensor)
+        room -= size
+    return shards
+
+
+def dtype_of(naming: Naming, tensor: str, dtype: np.dtype) -> np.dtype:
+    """A balance bias moves in steps that are too small for 16 bits."""
+    is_balance = naming.specs[naming.parts[tensor][0].name].role == "balance_bias"
+    return np.dtype(np.float32) if is_balance else dtype
+
+
+def their_values(naming: Naming, weights: Weights, tensors: Iterable[str], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """A stack of experts is read once, however many shards it spans."""
+    held: dict[str, np.ndarray] = {}
+    for tensor in tensors:
+        parts = naming.parts[tensor]
+        if parts[0].name not in held:
+            held.clear()
+            held.update(weights.read([part.name for part in parts]))
+        expert = ... if parts[0].expert is None else parts[0].expert
+        value = naming.joined(tensor, [held[part.name][expert] for part in parts])
         with np.errstate(over="ignore"):
-            waiting[name] = value.astype(dtype, copy=False)
-        if dtype == np.float16 and (np.isinf(waiting[name]) & np.isfinite(value)).any():
-            raise ConfigError(f"{name} has values too large for float16. Use --dtype=bfloat16 or float32.")
-        parts = naming.parts[tensor := naming.theirs(name)]
-        if all(part in waiting for part in parts):
-            tensors[tensor] = np.ascontiguousarray(naming.joined(tensor, [waiting.pop(part) for part in parts]))
-    save_file(tensors, file, metadata={"format": "pt"})
-
-
-def unstacked(weights: Weights, naming: Naming, parts: list[str]) -> Iterator[tuple[str, np.ndarray]]:
-    for name, value in weights.read(dict.fromkeys(part.partition("#")[0] for part in parts)):
-        pairs = zip(naming.stacks[name], value, strict=True) if name in naming.stacks else [(name, value)]
-        yield from (pair for pair in pairs if pair[0] in parts)
+            narrow = value.astype(dtype_of(naming, tensor, dtype), order="C")  # a copy, which lets the stack go
+        if narrow.dtype == np.float16 and (np.isinf(narrow) & np.isfinite(value)).any():
+            names = " or ".join(part.name for part in parts)
+            raise ConfigError(f"{names} has values too large for float16. Use --dtype=bfloat16 or float32.")
+        yield narrow
 
 
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, Digest]:

@@ -52,7 +52,7 @@ def lines() -> Iterator[str]:
         yield ""
     yield "## Hugging Face\n\n| Family | Key: ours, under `model` |\n|---|---|"
     for family in FAMILIES.values():
-        keys = "; ".join(f"`{key}`: {code(' '.join(x[1:]))}" for key, x in family.keys.items())
+        keys = "; ".join(f"`{key}`: {code(' '.join(x[1:]))}" for key, x in family.all_keys.items())
         yield f"| {family.title} | {keys} |"
 
 

@@ -98,7 +98,7 @@ def read_hugging_face(source: str, file: Path, section: Section) -> Account:
             raise ConfigError(f"{file} has a value of the wrong kind for transformers: {error}.") from None
     account.keys += refused
     for note in account.keys:
-        note.place = f"{file}, line {lines[note.key]}"
+        note.place = f"{file}, line {lines.get(note.key) or lines['text_config']}"
     if not objective_spec(model).reads_images:
         account.assume("data.seq_len", min(model.max_positions, LONGEST_ASSUMED), "The model states only its context.")
         if not is_local(source) or file.with_name("tokenizer.json").exists():

@@ -21,7 +21,7 @@ from jaxlm.config.moe import MOE_TRAINING_KEYS
 from jaxlm.config.objectives import FOLDERS, for_objective, named_spec, objective_spec
 from jaxlm.config.resolve import resolve
 from jaxlm.config.rotation import ROTARY_KEYS
-from jaxlm.config.schema import Config, DataConfig, ImageInput, ModelConfig
+from jaxlm.config.schema import Config, DataConfig, ImageInput, ModelConfig, MoeConfig, Mtp
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.tokenize.tokenizer import load_tokenizer, vocab_fingerprints
 from jaxlm.forward.build import specs_of
@@ -75,10 +75,8 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
         key: own[key] for key in (*INIT_KEYS, "init_std") if not source["mup"].base_width
     }  # for what starts afresh
     if saved.model.moe.experts or not config.model.moe.experts:
-        training = {key: getattr(config.model.moe, key) for key in MOE_TRAINING_KEYS}
-        if saved.model.moe.reserved_expert:  # which needs some capacity
-            training["capacity_factor"] = training["capacity_factor"] or saved.model.moe.capacity_factor
-        kept["moe"] = replace(saved.model.moe, **training)
+        kept["moe"] = experts_to_train(saved.model.moe, config.model.moe)
+    kept["mtp"] = mtp_to_train(saved.model.mtp, config.model.mtp)
     kept["max_positions"] = max(0 if spec.reads_images else own["max_positions"], source["max_positions"])
     differing = [
         key for key in own if key not in (*TRAINING_KEYS, *kept) and own[key] not in (source[key], default[key])
@@ -89,7 +87,8 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
         kept = kept | {key: own[key] for key in differing}
         differing = []
     replaced = [f"model.{key}" for key in differing]
-    replaced += ["model.moe"] * bool("moe" in kept and config.model.moe.experts and config.model.moe != kept["moe"])
+    if "moe" in kept and own["moe"].experts and own["moe"] != replace(kept["moe"], aux_weight=own["moe"].aux_weight):
+        replaced.append("model.moe")
 
     data = config.data
     theirs = saved.data
@@ -112,6 +111,22 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
     if replaced:
         warn_once(f"The model and tokenizer are those of {saved.name}, in place of the config's {', '.join(replaced)}.")
     return resolve(replace(config, model=replace(saved.model, **kept), data=data))
+
+
+def experts_to_train(source: MoeConfig, own: MoeConfig) -> MoeConfig:
+    training = {key: getattr(own, key) for key in MOE_TRAINING_KEYS}
+    if source.reserved_expert:  # which needs some capacity
+        training["capacity_factor"] = own.capacity_factor or source.capacity_factor
+    if source.balance_bias and own.aux_weight == MoeConfig.aux_weight:  # that default suits a model with no such bias
+        training["aux_weight"] = source.aux_weight
+    return replace(source, **training)
+
+
+def mtp_to_train(source: Mtp, own: Mtp) -> Mtp:
+    """A depth of 0 counts as unset, so it is a weight of 0 that leaves the source's blocks out."""
+    if own.depth:
+        return own
+    return replace(own, depth=source.depth) if own.weight else Mtp()
 
 
 def has_vocabulary_of(data: DataConfig, saved: SavedModel) -> bool:
@@ -143,7 +158,7 @@ def source_names(saved: SavedModel, weights: Weights, config: Config) -> dict[st
             found[name] = source
     fresh = [name for name in specs_of(config) if name not in found]
     if fresh:
-        what = "weights" if config.components.change_the_model else "head"
+        what = "weights" if config.components.change_the_model or config.model.mtp.depth else "head"
         log.warning(f"{saved.name} has no such {what}, so {some(fresh)} start at random.")
     for key in ("attention", "transform_model"):
         if key in saved.trained_with and not getattr(config.components, key):
@@ -159,13 +174,15 @@ def load_params(saved: SavedModel, shardings: Mapping[str, Sharding], config: Co
     params = Params()
     specs = specs_of(config)
     weights = saved.weights()
-    sources = source_names(saved, weights, config)
-    for source, value in weights.read(dict.fromkeys(sources.values())):
+    takers: dict[str, list[str]] = {}
+    for name, source in source_names(saved, weights, config).items():
+        takers.setdefault(source, []).append(name)
+    for source, value in weights.read(takers):
         if specs[source].of_task:
             value = objective_spec(config).adopt_head(value, saved.model, config.model, saved.name)
         if value.shape != specs[source].shape:
             value = with_more_rows(source, value, specs[source].shape[0], config)
-        params |= {name: placed(value, shardings[name]) for name in sources if sources[name] == source}
+        params |= {name: placed(value, shardings[name]) for name in takers[source]}
     return params
 
 

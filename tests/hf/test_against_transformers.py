@@ -12,10 +12,23 @@ from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.encoder import ChatEncoder
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.hf.export import export
-from jaxlm.hf.weights import BUFFERS, weight_files
+from jaxlm.hf.files import weight_files
+from jaxlm.hf.weights import BUFFERS
 from jaxlm.main import run_command
 from jaxlm.pretrained.open import open_model
-from tests.families import OPTIONS, config_of, exported, logits_of, random_model, weights_of, write_tasks
+from tests.families import (
+    NEWER,
+    OPTIONS,
+    config_of,
+    exported,
+    logits_of,
+    random_model,
+    their_greedy,
+    their_logits,
+    theirs,
+    weights_of,
+    write_tasks,
+)
 from tests.helpers import assert_close, long_but_for, moment, take_steps, tiny
 
 pytestmark = pytest.mark.oracle
@@ -35,34 +48,10 @@ THEIRS = {
 }
 
 
-def theirs(name):
-    import torch
-    import transformers
-
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    assert not report["mismatched_keys"]
-    return model.eval().requires_grad_(False)
-
-
-def their_logits(model, tokens=TOKENS):
-    import torch
-
-    return model(torch.tensor(tokens)).logits.detach().numpy()
-
-
 def generated(capsys, *flags):
     capsys.readouterr()
     assert run_command(["generate", "--json", *flags]) == 0
     return json.loads(capsys.readouterr().out)
-
-
-def their_greedy(model, ids, count):
-    import torch
-
-    return model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=count)[0, len(ids) :].tolist()
 
 
 @pytest.mark.parametrize("kind", THEIRS)
@@ -77,17 +66,17 @@ def test_their_random_model_gives_their_logits_and_is_exported_as_it_came(kind, 
     for vector in (p for p in model.parameters() if p.ndim == 1):
         vector.data += 0.2 * torch.randn_like(vector)
     model.eval().save_pretrained(tmp_path / "in", max_shard_size="60KB")
-    assert_close(logits_of(tmp_path / "in", TOKENS), their_logits(model), 1e-4)
+    assert_close(logits_of(tmp_path / "in", TOKENS), their_logits(model, TOKENS), 1e-4)
     export(open_model(str(tmp_path / "in")), tmp_path / "out", "float32")
     back = theirs(tmp_path / "out")
     np.testing.assert_equal(*({name: x.numpy() for name, x in m.state_dict().items()} for m in (back, model)))
-    assert_close(their_logits(back), their_logits(model), 1e-5)
+    assert_close(their_logits(back, TOKENS), their_logits(model, TOKENS), 1e-5)
 
 
-@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("kind", [*OPTIONS, *long_but_for(NEWER)])
 def test_our_random_model_gives_our_logits_and_continuations_there(kind, tmp_path, capsys):
     model = theirs(folder := exported(kind, tmp_path / "out"))
-    assert_close(logits_of(folder, TOKENS), their_logits(model), 1e-4)
+    assert_close(logits_of(folder, TOKENS), their_logits(model, TOKENS), 1e-4)
     ours = generated(capsys, f"--model={folder}", "--prompt=The miller paints", "--max_tokens=20")
     assert ours["token_ids"] == their_greedy(model, list(b"The miller paints"), 20)
 
@@ -100,7 +89,7 @@ def test_a_resumed_run_exports_with_its_tokenizer_and_template(tied, corpus, tmp
         changes = dict(model=dict(tie_embeddings=tied), data=dict(train=corpus, tokenizer="bytes"))
         jaxlm.train(config_of("qwen3", train=dict(stop_at=stop), **changes), tmp_path / "run")
     assert run_command(["export", f"--model={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]) == 0
-    assert_close(their_logits(theirs(tmp_path / "out")), logits_of(tmp_path / "run", TOKENS), 1e-4)
+    assert_close(their_logits(theirs(tmp_path / "out"), TOKENS), logits_of(tmp_path / "run", TOKENS), 1e-4)
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), "naïve  clerk ,\n"
     assert (tokenizer(text).input_ids, tokenizer.decode(list(text.encode()))) == (list(text.encode()), text)
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]

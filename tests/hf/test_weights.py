@@ -1,6 +1,7 @@
 """Loading and exporting, without transformers."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -13,24 +14,24 @@ from jaxlm.config.files import shipped_names
 from jaxlm.config.load import parse_config
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.hf import export as exporting
-from jaxlm.hf.config import exact_family
+from jaxlm.hf.choice import exact_family
 from jaxlm.hf.export import export
 from jaxlm.pretrained.open import open_model
-from tests.families import OPTIONS, exported, random_model, weights_of
-from tests.helpers import word_tokenizer
+from tests.families import NEWER, OPTIONS, exported, random_model, weights_of
+from tests.helpers import assert_close, word_tokenizer
 
 
-@pytest.mark.parametrize("kind", OPTIONS)
+@pytest.mark.parametrize("kind", OPTIONS | NEWER)
 def test_a_model_comes_back_from_its_shards_as_it_was(kind, tmp_path):
     model = random_model(kind)
     export(model, tmp_path / "out", "float32", shard_bytes=30_000)
     back = open_model(str(tmp_path / "out"))
     assert (back.family, back.data.tokenizer, back.end_ids()) == (kind, "bytes", [256])
     assert len(list(tmp_path.glob("out/model-*.safetensors"))) > 2
-    np.testing.assert_equal(weights_of(back), dict(model.weights()))
+    assert_close(weights_of(back), dict(model.weights()), 1e-7 if "gemma" in kind else 0)  # its gains are less 1
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_names() if name.startswith(("d", "hubble"))])
+@pytest.mark.parametrize("name", [name for name in shipped_names() if re.match(r"d\d|hubble", name)])
 def test_the_ladder_and_hubble_have_a_family(name):
     assert exact_family(parse_config(jaxlm.load_config(name)).model) == ("llama" if name == "hubble_1b" else "qwen3")
 

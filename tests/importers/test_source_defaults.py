@@ -98,6 +98,11 @@ def test_a_familys_defaults_are_those_of_transformers(kind):
 
     switch = {"use_sliding_window": True} if kind.startswith("qwen") else {}
     theirs = transformers.AutoConfig.for_model(kind, **switch).to_dict()
-    theirs |= theirs.get("rope_parameters") or {}
-    ours = {key: default for key, (default, *_) in FAMILIES[kind].keys.items() if default is not None}
+    theirs |= {FAMILIES[kind].aliases.get(key, key): value for key, value in theirs.items()}
+    rope = theirs.get("rope_parameters") or {}
+    theirs |= rope.get("full_attention", rope) | {"use_sliding_window": False}
+    if kind == "gemma3_text":
+        theirs["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        theirs["sliding_window_pattern"] = theirs["layer_types"].index("full_attention") + 1
+    ours = {key: default for key, (default, *_) in FAMILIES[kind].all_keys.items() if default is not None}
     assert ours == {key: theirs[key] for key in ours}

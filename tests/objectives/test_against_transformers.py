@@ -16,7 +16,7 @@ from jaxlm.data.tokenize.tokenizer import load_tokenizer
 from jaxlm.forward.build import specs_of
 from jaxlm.hf.export import export
 from jaxlm.hf.families import FAMILIES
-from jaxlm.hf.weights import Naming
+from jaxlm.hf.naming import Naming
 from jaxlm.pretrained.open import open_model
 from jaxlm.step.accumulation import batch_gradients
 from jaxlm.step.batch import prepare_batch
@@ -77,7 +77,7 @@ def test_berts_logits_loss_and_gradients_on_a_real_tfrecord(shared):
         np.mean(logits.argmax(1) == batch["targets"][row, mask])
     )
     naming, tensors = Naming(setup.config.model, FAMILIES["bert"]), dict(model.named_parameters())
-    for tensor, (name,) in naming.parts.items():
+    for name, (tensor,) in naming.tensors.items():
         if not name.endswith("key.bias"):  # whose gradient is rounding alone
             assert_close(naming.joined(tensor, [np.asarray(grads[name])]), tensors[tensor].grad.numpy(), 1e-3)
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from jaxlm.hf.families import LLAMA_NAMES
+from jaxlm.hf.families.llama import LLAMA_NAMES
 from jaxlm.importers.frameworks.deepspeed import STAYS, TYPES, under
 from jaxlm.importers.recipe import Recipe
 from jaxlm.importers.table import SAVING, SPEED, Framework, idle, into, only, to
