@@ -1,6 +1,6 @@
 """The targets that are counts: the train step as compiled for H100, on a machine without one.
 
-    JAXLM_TEST_DATA=... python benchmarks/compiled.py [NAME ...]
+    JAXLM_TEST_DATA=... python -m benchmarks.compiled [NAME ...]
 
 It needs the plan extra, and the yardstick `tools/hlo_cost.py` from the test data. `make test-h100` and
 `make test-long` hold the same figures to their targets.
@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxlm
+from benchmarks import sparse
 from jaxlm.config.devices import on_devices
 from jaxlm.config.load import parse_config
+from jaxlm.config.moe import expert_width
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
 from jaxlm.plan.fit import with_micro_batch
@@ -116,12 +118,42 @@ def scaling() -> list[Figure]:
     ]
 
 
+def dropless(name: str, sequences: int) -> list[Figure]:
+    """One layer on one GPU. All matmuls but attention's count against the experts, even the small head's."""
+    sizes = {
+        "model.layers": 1,
+        "model.vocab_size": 128,
+        "train.global_batch": sequences,
+        "train.micro_batch": sequences,
+    }
+    plain = {"mesh.expert": 1, "mesh.zero": 1, "train.remat": "none"}
+    config = on_devices(parse_config(jaxlm.load_config(name, sizes | plain)), 1)
+    model = config.model
+    hlo = compile_for_h100(config, 1).as_text()
+    tokens = sequences * config.data.seq_len
+    rows = tokens * model.moe.top_k
+    needed = 6 * rows * 3 * model.width * expert_width(model)
+    in_attention = 6 * tokens * model.width * 2 * (model.heads + model.kv_heads) * model.head_dim
+    title = f"{model.moe.experts} experts, {tokens:,} tokens"
+    figures = [Figure(f"{title}: waits for the host", sparse.host_waits(hlo), high=0)]
+    for routing, loads in sparse.loads(rows, model.moe.experts, model.moe.top_k).items():
+        count = sparse.count_flops(hlo, loads)
+        flops = count.grouped_flops + count.other_flops - in_attention
+        figures.append(Figure(f"{title}, {routing}: FLOPs", flops / needed, 1, 1.1))
+    return [*figures, Figure(f"{title}: kernel calls", count.calls, 9, 9)]
+
+
 CHECKS: dict[str, Callable[[], list[Figure]]] = {
     "yardstick": yardstick,
     **{name: functools.partial(memory, name) for name in GPUS},
     "zero1": functools.partial(zero, 1),
     "zero2": functools.partial(zero, 2),
     "scaling": scaling,
+}
+DROPLESS: dict[str, Callable[[], list[Figure]]] = {
+    "dropless_8": functools.partial(dropless, "mixtral_8x7b", 4),
+    "dropless_64": functools.partial(dropless, "olmoe_1b_7b", 2),
+    "dropless_128": functools.partial(dropless, "qwen3_30b_a3b", 4),
 }
 
 
@@ -134,4 +166,4 @@ def report(checks: dict[str, Callable[[], list[Figure]]], names: list[str]) -> N
 
 
 if __name__ == "__main__":
-    report(CHECKS, sys.argv[1:])
+    report(CHECKS | DROPLESS, sys.argv[1:])

@@ -1,5 +1,6 @@
-"""The grouped matmul of dropless experts, and its two gradients: each against fp32, and timed by itself."""
+"""The three products of the experts' grouped matmul, each checked and timed by itself; and a stack of sparse layers."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -10,103 +11,162 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.gpu.bare import open_devices
-from benchmarks.gpu.job import Job
+from benchmarks.gpu.bare import STEPS_IN_A_TURN, TURNS, BareStep, count_calls, open_devices, spread
+from benchmarks.gpu.job import GIB, Job, Settings
+from benchmarks.gpu.recipes import SYNTHETIC
+from benchmarks.gpu.targets import OLMOE_STACK
+from jaxlm.config.load import load_config, parse_config
 from jaxlm.config.schema import CompilerConfig
-from jaxlm.ops.experts import by_tile, tile_rows
+from jaxlm.data.sampling.completion import complete_config
+from jaxlm.ops.grouped.products import GroupedMatmul
+from jaxlm.ops.grouped.reference import reference_grouped_matmul
+from jaxlm.ops.grouped.tiles import Tiling
 from jaxlm.parallel.compiler import compiler_options
+from jaxlm.plan.size import flops_per_token
 
-TOLERANCE = 1e-2  # of the error's norm over the result's; rounding to bf16 gives about 2e-3
-TURNS, CALLS_IN_A_TURN = 5, 10
+TOLERANCE = 4e-3  # of the error's norm over the result's; rounding to bf16 gives about 1.7e-3
+TIMED_TURNS, CALLS_IN_A_TURN = 5, 10
+MOSAIC = "mosaic_gpu"
 
 
 class Shape(NamedTuple):
+    name: str
     experts: int
     rows: int  # tokens, times the experts of each
-    width: int  # an expert is one square matrix, since `by_tile` gives rows as wide as it takes
+    inputs: int
+    outputs: int
 
 
 class Operands(NamedTuple):
-    weights: Array  # experts, width, width
-    tiles: Array  # tiles, rows, width
+    rows: Array
+    weights: Array
     grad: Array  # of the result
-    owners: Array  # each tile's expert
+    sizes: Array
 
 
-SHAPES = (Shape(8, 32_768, 4096), Shape(8, 32_768, 2048), Shape(64, 98_304, 2048))
-TOY_SHAPES = (Shape(4, 200, 32),)
+SHAPES = (
+    Shape("OLMoE, up", 64, 65_536, 2048, 1024),
+    Shape("OLMoE, down", 64, 65_536, 1024, 2048),
+    Shape("Qwen3-30B-A3B", 128, 131_072, 2048, 768),
+    Shape("Moonlight", 64, 98_304, 2048, 1408),
+    Shape("Mixtral", 8, 16_384, 4096, 14_336),
+    Shape("gpt-oss", 32, 32_768, 2880, 2880),
+)
+TOY_SHAPES = (Shape("toy", 4, 200, 32, 16),)
+SWEEP = {  # on the first shape
+    "tiles 128 wide": Tiling(width=128),
+    "3 stages": Tiling(stages=3),
+    "bands of 1": Tiling(band=1),
+    "bands of 16": Tiling(band=16),
+}
+PRODUCTS: dict[str, Callable[[GroupedMatmul, Operands], Array]] = {  # by their columns in the table
+    "forward_tflops": lambda kernel, x: kernel.forward(x.rows, x.weights, x.sizes),
+    "input_gradient_tflops": lambda kernel, x: kernel.input_gradient(x.grad, x.weights, x.sizes),
+    "weight_gradient_tflops": lambda kernel, x: kernel.weight_gradient(x.rows, x.grad, x.sizes),
+}
+# A quarter of the layers fits one GPU. The vocabulary is small and the passes many, so that the layers take the time.
+STACK: Settings = {"model.layers": 4, "model.vocab_size": 512, "train.global_batch": 64, "train.micro_batch": 4}
+TOY_STACK: Settings = {"model.moe.experts": 4, "model.moe.top_k": 2, "train.global_batch": 4}
 
 
 def draw(shape: Shape) -> Operands:
-    """Loads are uneven, so each expert's last tile is part empty."""
+    """Loads vary by about a fifth, as under a trained router."""
     rng = np.random.default_rng(0)
-    loads = rng.multinomial(shape.rows, rng.dirichlet(np.full(shape.experts, 20.0)))
-    tile = tile_rows(shape.rows, shape.experts)
-    counts = -(-loads // tile)
-    is_token = np.concatenate([np.arange(count * tile) < load for count, load in zip(counts, loads, strict=True)])
-    keys = jax.random.split(jax.random.key(0), 3)
-    weights = jax.random.normal(keys[0], (shape.experts, shape.width, shape.width)) * shape.width**-0.5
-    tiles, grad = (
-        jax.random.normal(key, (counts.sum(), tile, shape.width)) * is_token.reshape(-1, tile, 1) for key in keys[1:]
-    )
-    owners = jnp.asarray(np.repeat(np.arange(shape.experts), counts))
-    return Operands(*(x.astype(jnp.bfloat16) for x in (weights, tiles, grad)), owners)
+    sizes = rng.multinomial(shape.rows, rng.dirichlet(np.full(shape.experts, 20.0)))
+    shapes = (shape.rows, shape.inputs), (shape.experts, shape.inputs, shape.outputs), (shape.rows, shape.outputs)
+    arrays = (jax.random.normal(jax.random.key(seed), each, jnp.bfloat16) for seed, each in enumerate(shapes))
+    return Operands(*arrays, jnp.asarray(sizes, jnp.int32))
 
 
-def forward(x: Operands) -> Array:
-    return by_tile(lambda weight, rows: rows @ weight, len(x.weights), x.weights, x.tiles, x.owners)
+def compiled(function: Callable[..., Array]) -> Callable[..., Array]:
+    return jax.jit(function, compiler_options=compiler_options(CompilerConfig(), jax.default_backend()))
 
 
-def input_gradient(x: Operands) -> Array:
-    """The compiler drops the forward pass and the other gradient."""
-    return jax.vjp(lambda tiles: forward(x._replace(tiles=tiles)), x.tiles)[1](x.grad)[0]
-
-
-def weight_gradient(x: Operands) -> Array:
-    return jax.vjp(lambda weights: forward(x._replace(weights=weights)), x.weights)[1](x.grad)[0]
-
-
-def dense(x: Operands) -> Array:
-    """One expert for all the rows: the rate that the card can reach."""
-    return x.tiles @ x.weights[0]
+def tflops(function: Callable[[Operands], Array], x: Operands) -> float:
+    """Rows that only fill a tile earn nothing."""
+    turns = []
+    for _ in range(1 + TIMED_TURNS):
+        began = time.perf_counter()
+        jax.block_until_ready([function(x) for _ in range(CALLS_IN_A_TURN)])
+        turns.append((time.perf_counter() - began) / CALLS_IN_A_TURN)
+    return 2 * x.rows.size * x.grad.shape[1] / statistics.median(turns[1:]) / 1e12
 
 
 @jax.jit
-def references(x: Operands) -> dict[str, Array]:
-    """In fp32, with each tile's own copy of its expert."""
-    weights, tiles, grad = (each.astype(jnp.float32) for each in x[:3])
+def exact_products(x: Operands) -> dict[str, Array]:
+    wide = Operands(*(each.astype(jnp.float32) for each in x[:3]), x.sizes)
     with jax.default_matmul_precision("highest"):
-        result, pull_back = jax.vjp(lambda weights, tiles: tiles @ weights[x.owners], weights, tiles)
-        d_weights, d_tiles = pull_back(grad)
-    return {"forward": result, "input gradient": d_tiles, "weight gradient": d_weights}
+        return {column: product(reference_grouped_matmul, wide) for column, product in PRODUCTS.items()}
 
 
-def seconds_per_call(function: Callable[[Operands], Array], operands: Operands) -> float:
-    turns = []
-    for _ in range(1 + TURNS):
-        began = time.perf_counter()
-        jax.block_until_ready([function(operands) for _ in range(CALLS_IN_A_TURN)])
-        turns.append((time.perf_counter() - began) / CALLS_IN_A_TURN)
-    return statistics.median(turns[1:])
+@jax.jit
+def relative_error(found: Array, exact: Array) -> Array:
+    return jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
 
 
-def measure(job: Job, row: str, shape: Shape, platform: str) -> None:
-    operands = draw(shape)
-    exact = references(operands)
-    options = compiler_options(CompilerConfig(), platform)
-    for name, function in zip(exact, (forward, input_gradient, weight_gradient), strict=True):
-        compiled = jax.jit(function, compiler_options=options)
-        error = float(jnp.linalg.norm(compiled(operands) - exact[name]) / jnp.linalg.norm(exact[name]))
-        flops = 2 * shape.rows * shape.width**2  # empty rows earn nothing
-        job.record(f"{row}: {name}", tflops=flops / seconds_per_call(compiled, operands) / 1e12, error=error)
-        job.check(f"the {name} of {row} equals its reference", error < TOLERANCE)
-    seconds = seconds_per_call(jax.jit(dense, compiler_options=options), operands)
-    job.record(f"{row}: one dense matmul", tflops=2 * operands.tiles.size * shape.width / seconds / 1e12)
+def measure(job: Job, row: str, kernel: GroupedMatmul, x: Operands, exact: dict[str, Array]) -> None:
+    errors = []
+    for column, product in PRODUCTS.items():
+        function = compiled(functools.partial(product, kernel))
+        first = function(x)
+        errors.append(float(relative_error(first, exact[column])))
+        job.record(row, **{column: tflops(function, x)}, error=float(np.max(errors)))
+        if kernel is not reference_grouped_matmul:  # whose sums are atomic
+            job.check(f"{row} gives the same bits each time", jnp.array_equal(first, function(x)))
+    job.check(f"the products of {row} equal fp32's", np.max(errors) < TOLERANCE)
 
 
-def run(job: Job) -> None:
-    platform = open_devices()[0].platform
+def measure_fp8(job: Job, row: str, kernel: GroupedMatmul, x: Operands) -> None:
+    """With the transposition of the weights, and without the rounding to FP8."""
+    if kernel.fp8_forward:
+        rounded = x._replace(rows=x.rows.astype(jnp.float8_e4m3fn), weights=x.weights.astype(jnp.float8_e4m3fn))
+        function = compiled(lambda x: kernel.fp8_forward(x.rows, x.weights, x.sizes, jnp.float32(1), jnp.bfloat16))
+        job.record(row, fp8_forward_tflops=tflops(function, rounded))
+
+
+def kernel_for(job: Job, tiling: Tiling) -> GroupedMatmul:
+    if job.is_rehearsal:
+        return reference_grouped_matmul
+    from jaxlm.ops.grouped.mosaic import with_tiling
+
+    return with_tiling(tiling)
+
+
+def measure_shape(job: Job, shape: Shape, sweep: dict[str, Tiling]) -> None:
+    x = draw(shape)
+    exact = exact_products(x)
+    row = f"{shape.name}: {shape.experts} of {shape.inputs:,} x {shape.outputs:,} on {shape.rows:,} rows"
+    job.record(row, dense_tflops=tflops(compiled(lambda x: x.rows @ x.weights[0]), x))
+    kernels = {row: kernel_for(job, Tiling())}
+    if not job.is_rehearsal:  # where these would all be the same
+        kernels |= {f"{shape.name}, {name}": kernel_for(job, tiling) for name, tiling in sweep.items()}
+        kernels[f"{shape.name}, the reference"] = reference_grouped_matmul
+    for name, kernel in kernels.items():
+        with job.trial(name):
+            measure(job, name, kernel, x, exact)
+    measure_fp8(job, row, kernels[row], x)
+
+
+def products(job: Job) -> None:
+    open_devices()
     for shape in TOY_SHAPES if job.is_rehearsal else SHAPES:
-        row = f"{shape.experts} experts of {shape.width:,} x {shape.width:,} on {shape.rows:,} rows"
-        with job.trial(row):
-            measure(job, row, shape, platform)
+        with job.trial(shape.name):
+            measure_shape(job, shape, SWEEP if shape == SHAPES[0] else {})
+
+
+def stack(job: Job) -> None:
+    """The whole bare step, with attention, routing and the optimizer. Only the FLOPs that a token needs count."""
+    devices = open_devices()
+    config = complete_config(parse_config(load_config("olmoe_1b_7b", job.settings(SYNTHETIC | STACK, TOY_STACK))))
+    step = BareStep(config, devices)
+    job.record(OLMOE_STACK, compiled_gib=step.peak_bytes / GIB)
+    job.check("the step has the mosaic kernel", job.is_rehearsal or count_calls(step.compiled, MOSAIC))
+    state, _ = step.take(step.plan.init_state(), 2)
+    speeds = []
+    for _ in range(TURNS):
+        state, speed = step.take(state, STEPS_IN_A_TURN)
+        speeds.append(speed)
+    speed = statistics.median(speeds)
+    job.record(OLMOE_STACK, tokens_per_second=speed, spread=spread(speeds))
+    job.record(OLMOE_STACK, tflops=speed * flops_per_token(config) / 1e12)
+    job.check("losses and gradients are finite", step.is_finite())

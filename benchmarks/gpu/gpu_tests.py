@@ -7,13 +7,16 @@ CPU, and leaves out those that call cuDNN by name.
 import collections
 import importlib.util
 import os
+import re
+from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu.job import ROOT, Job
 
 PORTABLE = "tests/test_on_gpu.py"
-KERNEL_TESTS = "attention"  # in their names
+KERNEL_TESTS = "(attention or mosaic)"  # in their names
+SEVERAL_GPUS = re.compile(r"(several|two|\d+) GPUs")  # in the reason for a skip
 WORKERS = 4
 
 
@@ -36,16 +39,21 @@ class Tally:
         if report.when == "call" or not report.passed:
             self.counts[report.outcome] += 1
             self.job.record("tests", **self.counts)
-        if not report.passed:  # a test that skips has shown nothing
+        is_excused = report.skipped and self.job.devices == 1 and SEVERAL_GPUS.search(report.longreprtext)
+        if not (report.passed or is_excused):  # a test that skips has shown nothing
             print(report.longreprtext)
             reasons = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
             reason = " ".join(reasons or report.longreprtext.split())[:200]
             self.job.tell(error=f"{report.nodeid.rpartition('::')[2]} {report.outcome}: {reason}")
 
 
+def marked_files() -> list[Path]:
+    """Collecting the other files would need packages that the GPU tests do not."""
+    return [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(r"mark\.gpu\b", file.read_text())]
+
+
 def run_tests(job: Job, keyword: str) -> None:
-    # Collecting the other files would need packages that the GPU tests do not.
-    files = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in file.read_text()]
+    files = [str(file) for file in marked_files()]
     arguments = [*files, "-q", "-m", "gpu", "-k", keyword, "-p", "no:cacheprovider", f"--basetemp={job.scratch}/tests"]
     if importlib.util.find_spec("xdist"):
         arguments += ["-n", str(1 if job.is_rehearsal else WORKERS)]

@@ -18,15 +18,16 @@ PARTS = {
     part.name: part
     for part in (
         Part("loop", ".loop:run", "all", 7, "The training command on real text: steps, a save, a kill and a resume"),
+        Part("experts", ".experts:products", "one", 3, "The experts' grouped matmuls: their errors and rates"),
+        Part("olmoe", ".experts:stack", "one", 2, "A stack of OLMoE's layers, in the bare step"),
         Part("peer", ".peer:run", "one", 6, "The bare step, in turns with the same model in PyTorch"),
         Part(
-            "kernel_tests", ".gpu_tests:kernels", "one", 2, "Attention against its reference, in values and gradients"
+            "kernel_tests", ".gpu_tests:kernels", "one", 3, "Kernels against their references, in values and gradients"
         ),
         Part("step_tests", ".gpu_tests:steps", "all", 4, "Whole steps and runs against a CPU's"),
         Part("options", ".options:compiler", "all", 7, "Compiler options, one at a time"),
         Part("batching", ".options:batching", "all", 6, "Other micro-batches and loss chunks"),
         Part("fp8", ".fp8:run", "one", 6, "FP8 against bf16, 100 steps each"),
-        Part("experts", ".experts:run", "one", 2, "The experts' grouped matmuls: their errors and rates"),
         Part("sparse", ".recipes:sparse", "one", 5, "A sparse model, dropless and with a capacity"),
         Part("isolation", ".isolation:run", "one", 6, "Isolated documents against none"),
         Part("deterministic", ".resumes:deterministic", "one", 6, "`compiler.deterministic`, with a kill and a resume"),

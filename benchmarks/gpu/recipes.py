@@ -16,7 +16,8 @@ OTHER_RUNGS = ("d1152_L12", "d2048_L21", "d1408_L15", "d1792_L18")
 
 
 def sparse(job: Job) -> None:
-    for name, changes in {"dropless": {}, "capacity 1.25": {"model.moe.capacity_factor": 1.25}}.items():
+    kinds = [("capacity 1.25", {"model.moe.capacity_factor": 1.25}), ("dropless", {})]
+    for name, changes in kinds[:1] if job.is_rehearsal else kinds:  # `olmoe` rehearses dropless experts
         with job.trial(name):
             short_run(job, f"8 layers of 8 experts, top 2, {name}", HEADLINE, job.settings(SPARSE | changes))
 

@@ -26,6 +26,11 @@ COLUMNS = {
     "bare_tokens_per_second": ("The bare step, tokens/s", ",.0f"),
     "over_bare": ("The loop with saves over the bare step", ".3f"),
     "tflops": ("TFLOP/s on each GPU", ",.0f"),
+    "forward_tflops": ("Forward, TFLOP/s", ",.0f"),
+    "input_gradient_tflops": ("Input gradient, TFLOP/s", ",.0f"),
+    "weight_gradient_tflops": ("Weight gradient, TFLOP/s", ",.0f"),
+    "fp8_forward_tflops": ("Forward in FP8, TFLOP/s", ",.0f"),
+    "dense_tflops": ("One dense matmul, TFLOP/s", ",.0f"),
     "mfu": ("MFU", ".1%"),
     "steps": ("Steps", ","),
     "first_loss": ("First loss", ".3f"),
@@ -105,7 +110,7 @@ def section(result: Result) -> str:
 
 
 def targets_table(found: Sequence[Result]) -> str:
-    lines = [["`d1536_L16` on one H100", "Target", "Measured", "Verdict"]]
+    lines = [["On one H100, `d1536_L16` unless named", "Target", "Measured", "Verdict"]]
     for target in TARGETS:
         figure, verdict = judge(target, found)
         lines.append([target.work, f"{target.least:,}", cell(figure, target.column), verdict])

@@ -1,4 +1,4 @@
-"""The targets for `d1536_L16` on one H100. Each ratio's two sides come from one run of one part."""
+"""The targets on one H100, for `d1536_L16` unless named. Each ratio's two sides come from one run of one part."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from benchmarks.gpu.results import Result
 
 CARD = "H100"
+OLMOE_STACK = "4 layers of OLMoE"
 
 
 class Target(NamedTuple):
@@ -22,6 +23,7 @@ TARGETS = (
     Target("The loop, with a save each 1,000 steps, over the bare step", 0.98, "loop", "d1536_L16", "over_bare"),
     Target("Isolated documents over none", 1.0, "isolation", "isolated, default documents_per_row", "ratio"),
     Target("FP8 over bf16", 1.25, "fp8", "FP8", "ratio"),
+    Target("A stack of OLMoE's layers, TFLOP/s of active FLOPs", 400, "olmoe", OLMOE_STACK, "tflops"),
 )
 
 

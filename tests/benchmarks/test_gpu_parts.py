@@ -1,5 +1,6 @@
 """What a rehearsal cannot show of the parts: the code that reads a GPU's output, and that their checks can fail."""
 
+import dataclasses
 import json
 import sys
 
@@ -8,13 +9,14 @@ import numpy as np
 import pytest
 from jax.profiler import ProfileData
 
-from benchmarks.gpu import bare, corpus, experts, loop, options, peer, trace
+from benchmarks.gpu import bare, corpus, experts, gpu_tests, loop, options, peer, trace
 from benchmarks.gpu.isolation import with_short_documents
 from benchmarks.gpu.job import Job
 from jaxlm.config.schema import CompilerConfig
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
+from jaxlm.ops.grouped.reference import reference_grouped_matmul
 from jaxlm.parallel.compiler import compiler_options
-from jaxlm.plan.compile import WITHOUT_LIBRARIES, compile_for_h100, described_devices
+from jaxlm.plan.compile import compile_for_h100
 from tests.helpers import sentences, write_jsonl
 
 SMALL = {"model.layers": 2, "model.width": 256, "model.heads": 2, "model.vocab_size": 512, "data.seq_len": 256}
@@ -108,12 +110,18 @@ def test_cudnns_and_fp8s_calls_are_counted_in_a_step_for_h100():
     assert [bare.count_calls(step, bare.FP8_MATMUL) for step in (fused, plain)] == [2 * 21, 0]
 
 
-@pytest.mark.h100
-@pytest.mark.parametrize("function", [experts.forward, experts.input_gradient, experts.weight_gradient])
-def test_each_timed_function_of_the_experts_is_one_matmul_on_h100(function):
-    where = jax.sharding.NamedSharding(jax.sharding.Mesh(described_devices(1), "device"), jax.P())
-    drawn = experts.draw(experts.Shape(4, 2048, 256))
-    operands = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), drawn)
-    lowered = jax.jit(function).trace(operands).lower(lowering_platforms=("cuda",))
-    compiled = lowered.compile(compiler_options(CompilerConfig(), "gpu") | WITHOUT_LIBRARIES)
-    assert bare.count_calls(compiled, "__cublas") == 1
+def test_a_wrong_product_of_the_experts_fails_its_check(job):
+    x = experts.draw(experts.TOY_SHAPES[0])
+    exact = experts.exact_products(x)
+    exact["weight_gradient_tflops"] *= 1.01
+    experts.measure(job, "toy", reference_grouped_matmul, x, exact)
+    assert [entry["holds"] for entry in told(job, "claim")] == [False]
+
+
+@pytest.mark.parametrize(
+    ("reason", "devices", "errors"), [("needs several GPUs", 1, 0), ("needs several GPUs", 2, 1), ("needs a GPU", 1, 1)]
+)
+def test_a_gpu_test_may_skip_only_for_want_of_a_second_gpu(job, reason, devices, errors):
+    report = pytest.TestReport("a.py::test", ("a.py", 1, "test"), {}, "skipped", ("a.py", 1, reason), "call")
+    gpu_tests.Tally(dataclasses.replace(job, devices=devices)).pytest_runtest_logreport(report)
+    assert len(told(job, "error")) == errors

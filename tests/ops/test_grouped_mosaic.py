@@ -109,7 +109,7 @@ REAL_SHAPES = [  # rows, experts, and a matrix
 
 @needs_mosaic
 @pytest.mark.h100
-@pytest.mark.parametrize(("rows", "groups", "inputs", "outputs"), long_but_for(REAL_SHAPES, 0))
+@pytest.mark.parametrize(("rows", "groups", "inputs", "outputs"), long_but_for(REAL_SHAPES))
 def test_real_shapes_compile_for_h100_with_no_spill(monkeypatch, capfd, rows, groups, inputs, outputs):
     from jaxlm.ops.grouped.mosaic import mosaic_grouped_matmul as kernel
 
