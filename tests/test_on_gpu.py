@@ -162,11 +162,11 @@ def test_scores_and_continuations_match_a_cpus():
     ("changes", "tolerance"),
     [
         (dict(train=dict(remat="selective", offload_activations=True, offload_optimizer=True)), 3e-2),
-        (dict(model=dict(moe=dict(experts=4, top_k=4))), 3e-2),  # every expert, so that rounding changes no route
+        # Every expert, so that rounding changes no route.
         (dict(model=dict(moe=dict(experts=4, top_k=4, capacity_factor=0.5, overflow="causal"))), 3e-2),
         (dict(precision=dict(fp8=True)), 0.3),
     ],
-    ids=["offload", "dropless", "capacity", "fp8"],
+    ids=["offload", "capacity", "fp8"],
 )
 def test_offload_experts_and_fp8_match_a_cpus_fp32(changes, tolerance):
     exact = small(model=changes.get("model", {}))

@@ -11,13 +11,15 @@ import pytest
 import jaxlm
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.load import parse_config
+from jaxlm.config.schema import Fp8Scaling
 from jaxlm.ops.grouped import check, kernels
 from jaxlm.ops.grouped.check import PRODUCTS, check_grouped_matmul, count_wrong
+from jaxlm.ops.grouped.fp8 import fp8_grouped_matmul
 from jaxlm.ops.grouped.kernels import describe_grouped_matmul, mosaic_obstacle
 from jaxlm.ops.grouped.reference import reference_grouped_matmul as reference
 from jaxlm.ops.grouped.tiles import ALIGNMENT, BLOCK, HEIGHT, Tiling, computed_flops, tile_spans
 from jaxlm.plan.compile import WITHOUT_LIBRARIES, described_devices
-from tests.helpers import long_but_for, tiny
+from tests.helpers import assert_close, long_but_for, tiny
 
 OBSTACLE = mosaic_obstacle("bfloat16", "gpu")
 needs_mosaic = pytest.mark.skipif(OBSTACLE is not None, reason=str(OBSTACLE))
@@ -77,6 +79,19 @@ def test_the_interpreted_fp8_product_equals_the_reference(interpreted):
 
     wrong = count_wrong(with_tiling(Tiling(cores=2)), PRODUCTS[3:], 320, 136, "bfloat16", (70, 0, 135), 9)
     assert wrong == {"FP8 forward product": 0}
+
+
+@needs_mosaic
+@pytest.mark.long
+def test_fp8_tensor_cores_give_what_rounding_to_fp8_does(interpreted):
+    from jaxlm.ops.grouped.mosaic import with_tiling
+
+    random = np.random.default_rng(0)
+    x, weights = (random.normal(size=shape).astype(jnp.bfloat16) for shape in ((40, 64), (2, 64, 64)))
+    operands = x, weights, np.array([9, 31]), jnp.array([64.0, 16.0, 1.0]), Fp8Scaling()
+    found = fp8_grouped_matmul(with_tiling(Tiling(cores=1)), *operands)
+    assert interpreted
+    assert_close(found, fp8_grouped_matmul(reference, *operands), 4e-3)
 
 
 def test_tiles_are_aligned_and_cover_each_row_once():

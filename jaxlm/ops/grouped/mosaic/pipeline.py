@@ -73,8 +73,9 @@ def block_of_rows(first: Array) -> Any:
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, alignment: int) -> Any:
-    tiling = plgpu.TilingTransform((alignment, LINE_BYTES // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(LINE_BYTES)))
+    line = LINE_BYTES // jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((alignment, line)), plgpu.SwizzleTransform(LINE_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def place(index: Array, down: Array | int, across: int, band: int) -> tuple[Array, Array]:
@@ -199,7 +200,7 @@ def launch(
         body(Scratch(*refs[-len(scratch) :]), *refs[: -len(scratch)])
 
     moved = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((operands, result)))
-    cost = {"cost_estimate": pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)}
+    cost: dict[str, Any] = {"cost_estimate": pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=moved)}
     return plgpu.kernel(
         kernel,
         out_type=result,
