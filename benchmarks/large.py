@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.compiled import Figure, Step, report, step
+from benchmarks.compiled import LARGE_GPUS, Figure, Step, report, step
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.fit import FORMULA_HIGH, FORMULA_LOW
 from jaxlm.plan.hardware import GIB, named_hardware
@@ -24,6 +24,9 @@ from jaxlm.plan.hardware import GIB, named_hardware
 LAYERS, LENGTH, WIDTH, MLP = 2, 8192, 4096, 14_336
 STREAM = 2 * LENGTH * WIDTH  # bytes
 LAYER = 2 * WIDTH * (2 * WIDTH + 2 * 1024 + 3 * MLP)
+SCANNED = {"model.scan_layers": True, "train.remat": "full"}
+SPARSE_GPUS = {"olmoe_1b_7b": 8, "moonlight_16b_a3b": 8, "qwen3_30b_a3b": 16, "deepseek_v3": 1024}
+LARGE_GPUS.update(SPARSE_GPUS)
 
 
 def sliced(replicas: int, passes: int = 2, **changes: Any) -> Step:
@@ -91,6 +94,16 @@ def experts() -> list[Figure]:
     ]
 
 
+def dropless() -> list[Figure]:
+    """OLMoE's layers. Each pass sends a token's 8 rows there and back, and with recomputation there once more."""
+    sizes = {"model.layers": 2, "model.vocab_size": 1024, "train.global_batch": 16, "mesh.expert": 8}
+    figures = []
+    for name, changes, trips in (("dropless", {}, 4), ("dropless, scanned", SCANNED, 5)):
+        compiled = step("olmoe_1b_7b", *(sizes | changes).items())
+        figures += moved(name, compiled, "ragged-all-to-all", 2 * trips * 8 * 2 * (2 * 4096 * 2048))
+    return figures
+
+
 def fp8() -> list[Figure]:
     hlo = step("d1536_L16", ("model.layers", 2), ("precision.fp8", True)).hlo
     return [Figure("FP8 calls for each layer's 7 products", hlo.count('target="__cublas$lt$matmul$f8"') / 2, 21, 21)]
@@ -128,6 +141,16 @@ def whole(name: str, length: int) -> list[Figure]:
     ]
 
 
+def whole_sparse(name: str) -> list[Figure]:
+    compiled = step(name)
+    jax.clear_caches()
+    return [
+        Figure(f"{name} peak GiB", compiled.peak / GIB, high=named_hardware("h100").usable_bytes / GIB),
+        Figure(f"{name} formula over peak", compiled.formula / compiled.peak, 0.9, 1.1),
+        Figure(f"{name} fused attention calls", compiled.hlo.count('target="__cudnn$fmha'), low=2),
+    ]
+
+
 def bert(name: str) -> list[Figure]:
     compiled = step(name)
     jax.clear_caches()
@@ -149,7 +172,7 @@ MEMORY_CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "packed_statistics": ("d1536_L16", SMALL | {"data.isolate_documents": True, "model.documents_per_row": 1024}),
     "scanned_layers": ("d1536_L16", SMALL | {"model.scan_layers": True}),
     "expert_buffers": ("mixtral_8x7b", {"model.layers": 4}),
-    "expert_sums": ("d1152_L12", SPARSE),
+    "local_experts": ("d1152_L12", SPARSE),
     "expert_capacity": ("d1152_L12", SPARSE | {"model.moe.capacity_factor": 1.25, "mesh.expert": 4}),
     "gathered_streams": ("llama3_70b", {"model.layers": 4}),
 }
@@ -162,7 +185,7 @@ def formula(case: str) -> list[Figure]:
 
 
 AXES: dict[str, Callable[[], list[Figure]]] = {
-    check.__name__: check for check in (zero3, sequence, context, pipeline, experts, fp8, offload)
+    check.__name__: check for check in (zero3, sequence, context, pipeline, experts, dropless, fp8, offload)
 }
 AXES |= {case: functools.partial(formula, case) for case in MEMORY_CASES}
 LENGTHS = {"llama3_8b": 8192, "llama3_8b:128k": 131_072, "mixtral_8x7b": 4096, "llama3_70b": 8192}
@@ -170,4 +193,5 @@ LENGTHS = {"llama3_8b": 8192, "llama3_8b:128k": 131_072, "mixtral_8x7b": 4096, "
 if __name__ == "__main__":
     checks = AXES | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
     checks |= {name: functools.partial(bert, name) for name in ("bert_large_phase2", "bert_large_phase2:published")}
+    checks |= {name: functools.partial(whole_sparse, name) for name in SPARSE_GPUS}
     report(checks, sys.argv[1:])

@@ -10,6 +10,7 @@ from jaxlm.config.moe import expert_width
 from jaxlm.config.schema import Fp8Scaling, ModelConfig
 from jaxlm.model.layers import BRANCH_OUTPUT, Context, HiddenStates, Matrix, gate_and_up
 from jaxlm.model.params import declare
+from jaxlm.model.recompute import finish_together
 from jaxlm.ops.experts.buffer import Assigned, Gates, Parameters
 from jaxlm.ops.experts.capacity import batched_matmul, with_capacity
 from jaxlm.ops.experts.dropless import dropless
@@ -51,7 +52,8 @@ class Experts(nnx.Module):
 
     def dropless(self, x: HiddenStates, experts: Assigned, gates: Gates, context: Context) -> HiddenStates:
         mlp = functools.partial(expert_mlp, context.grouped_matmul, self.activation, self.fp8)
-        return checkpoint_name(dropless(mlp, self.parameters(), x, experts, gates, self.count), "matmul")
+        x, parameters = finish_together((x, self.parameters()))  # or every layer's buffers wait for the pass's end
+        return checkpoint_name(dropless(mlp, parameters, x, experts, gates, self.count), "matmul")
 
     def with_capacity(
         self, x: HiddenStates, experts: Assigned, gates: Gates, ranks: Assigned, capacity: int

@@ -27,6 +27,8 @@ GPU_OPTIONS: dict[str, Any] = {
 RAGGED_OPTIONS: dict[str, Any] = {
     # Its buffers stay in JAX's pool, and out of NCCL's symmetric memory.
     "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
+    # Nothing is scheduled beside it: others have seen wrong gradients with the latency-hiding scheduler.
+    "xla_gpu_disable_async_collectives": "RAGGEDALLTOALL",
     # Without it, an exchange between processes fails when it first runs.
     "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
 }

@@ -65,8 +65,10 @@ def ragged_all_to_all(x: Rows, sent: Side, received: Side, rows: int, axis: str)
 
 
 def _send(name: str, rows: int, x: Rows, sent: Side, received: Side) -> Rows:
+    # No size is negative. Given constant zeros, XLA would keep one array of them all through the step, and copy it.
+    zeros = jnp.full((rows, x.shape[1]), jnp.where(sent.sizes[0] < 0, x[0, 0], 0))
     return lax.platform_dependent(
-        *(x, jnp.zeros((rows, x.shape[1]), x.dtype), sent.starts, sent.sizes, sent.starts_at_peer, received.sizes),
+        *(x, zeros, sent.starts, sent.sizes, sent.starts_at_peer, received.sizes),
         cpu=functools.partial(reference_ragged_all_to_all, axis_name=name),
         default=functools.partial(lax.ragged_all_to_all, axis_name=name),
     )

@@ -5,25 +5,25 @@ from collections.abc import Callable
 
 import jax
 
-from jaxlm.config.attention import BIASED_POSITIONS
+from jaxlm.config.attention import BIASED_POSITIONS, value_dim
 from jaxlm.config.devices import accumulation_steps, micro_batch
 from jaxlm.config.layer_kinds import is_sparse
 from jaxlm.config.layouts import held_micro_batches, slots
+from jaxlm.config.moe import expert_width
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config
 from jaxlm.model.recompute import policy
 from jaxlm.ops.activation import activate
 from jaxlm.ops.attention.biased import CHUNK
 from jaxlm.ops.attention.kernels import choose_kernel
-from jaxlm.ops.experts.exchange import buffer_rows
 from jaxlm.ops.norm import layer_norm, rms_norm
 from jaxlm.parallel.compiler import is_deterministic
-from jaxlm.plan.size import expert_rows, through_blocks
+from jaxlm.plan.experts import held_rows, plain_experts
+from jaxlm.plan.size import through_blocks
 
 # Arrays that are alive in a layer's backward pass, beside those that the forward pass left.
 STREAM_GRADIENTS = 3
 GATHERED_STREAMS = 6  # under sequence parallelism: each branch's input, and the gradients at both of its ends
-EXPERT_BUFFERS = {"capacity": 2, "dropless": 5}  # each side of the all-to-alls, and the loop's sum over tiles
 
 
 def saved_bytes(function: Callable[..., jax.Array], inputs: int, dtype: str, in_checkpoint: bool) -> int:
@@ -69,29 +69,47 @@ def stream_width(config: Config) -> float:
     return config.model.width / (config.mesh.tensor if sequence_parallel(config) else 1)
 
 
+def plain_mlp_width(config: Config, layer: int) -> float:
+    """The hidden values for each token, outside any stack of experts."""
+    model = config.model
+    width = plain_experts(model) * expert_width(model) if is_sparse(model, layer) else model.mlp_width
+    return width / config.mesh.tensor
+
+
+def routed_width(config: Config, layer: int) -> float:
+    """The same inside the stack."""
+    model = config.model
+    return held_rows(config) * expert_width(model) / config.mesh.tensor if is_sparse(model, layer) else 0
+
+
 def mlp_width(config: Config, layer: int) -> float:
-    """The hidden values for each token. Dropless experts keep none: their backward pass makes each tile again."""
-    model = config.model
-    if not is_sparse(model, layer):
-        return model.mlp_width / config.mesh.tensor
-    rows = expert_rows(model) if model.moe.capacity_factor else model.moe.reserved_expert
-    return rows * model.mlp_width / config.mesh.tensor
+    return plain_mlp_width(config, layer) + routed_width(config, layer)
 
 
-def expert_buffer(config: Config) -> float:
-    """The values, for each token, of the buffer in which tokens travel to their experts."""
+def expert_buffer(config: Config, layer: int) -> float:
+    """The values, for each token, of the rows that enter the experts or leave them."""
+    return held_rows(config) * config.model.width if is_sparse(config.model, layer) else 0
+
+
+def attention_values(config: Config) -> float:
+    """For each token: the results of the projections and of attention itself."""
     model = config.model
-    peers = config.mesh.expert
-    if model.moe.capacity_factor:
-        return model.width * model.moe.top_k * model.moe.capacity_factor
-    return model.width * buffer_rows(1, model.moe.top_k, model.moe.experts, peers)
+    mla = model.mla
+    values = model.heads * (model.head_dim + value_dim(model))
+    values += model.kv_heads * (model.head_dim - mla.rope_dim * bool(mla.kv_rank) + value_dim(model))
+    return values / config.mesh.tensor + latent_values(config)
+
+
+def latent_values(config: Config) -> float:
+    mla = config.model.mla
+    ranks = mla.kv_rank + (mla.query_rank or 0) if mla.kv_rank else 0
+    return ranks * stream_width(config) / config.model.width
 
 
 def matmul_outputs(config: Config, layer: int) -> float:
     """Bytes for each token of what selective recomputation keeps: the matmuls' and attention's results."""
     model = config.model
-    heads = (model.heads + model.kv_heads) * model.head_dim / config.mesh.tensor
-    values = 2 * stream_width(config) + 2 * heads + (1 + model.gated_mlp) * mlp_width(config, layer)
+    values = 2 * stream_width(config) + attention_values(config) + (1 + model.gated_mlp) * mlp_width(config, layer)
     return item_bytes(config) * values
 
 
@@ -111,14 +129,16 @@ def whole_layer(config: Config, layer: int, platform: str) -> float:
     queries = model.heads * model.head_dim / tensor
     keys = model.kv_heads * model.head_dim / tensor
     values = 2 * stream_width(config) + mlp_width(config, layer) + (queries + keys) * model.qk_norm
-    if is_sparse(model, layer):
-        values += 2 * expert_buffer(config)
+    values += expert_buffer(config, layer) + latent_values(config)
+    if model.mla.kv_rank:  # each head's own copy of the rotated key
+        values += model.heads * model.mla.rope_dim / tensor
     if not objective_spec(config).is_decoder:  # attention's result, again with its padding zeroed
         values += queries
     if choose_kernel(model, config.precision.compute, platform) == "reference":
         values += 3 * config.data.seq_len * model.heads / tensor
     dropout_masks = 2 * stream_width(config) * bool(model.residual_dropout)
-    return matmul_outputs(config, layer) + item_bytes(config) * values + dropout_masks
+    scores = 4 * model.moe.experts * is_sparse(model, layer)
+    return matmul_outputs(config, layer) + item_bytes(config) * values + dropout_masks + scores
 
 
 def unfused_residuals(config: Config, layer: int) -> float:
@@ -133,14 +153,15 @@ def unfused_residuals(config: Config, layer: int) -> float:
     if not (in_checkpoint or runs_in_loop(config)):
         return 0
     compute = config.precision.compute
-    normed = 2 * (1 + model.branch_norm) * stream_width(config)
+    normed = 2 * (model.pre_norm + model.branch_norm) * stream_width(config) + latent_values(config)
     normed += model.qk_norm * (model.heads + model.kv_heads) * model.head_dim / mesh.tensor
     in_norms = normed * (saved_by_norm(model.norm, compute, in_checkpoint) - item)
     saved = saved_by_activation(model.activation, model.gated_mlp, compute, in_checkpoint)
-    in_activation = mlp_width(config, layer) * (saved - item * (1 + model.gated_mlp))
+    in_activation = plain_mlp_width(config, layer) * (saved - item * (1 + model.gated_mlp))
     in_dropout = 2 * stream_width(config) * 3 * bool(model.residual_dropout)  # each mask in fp32, and not as bytes
-    transposed = item * model.heads * model.head_dim / mesh.tensor * runs_in_loop(config)  # attention's result
-    return in_norms + in_activation + in_dropout + transposed
+    transposed = item * model.heads * value_dim(model) / mesh.tensor * runs_in_loop(config)  # attention's result
+    router_input = 4 * model.width * is_sparse(model, layer)
+    return in_norms + in_activation + in_dropout + transposed + router_input
 
 
 def kept_bytes(config: Config, platform: str) -> int:
@@ -158,6 +179,9 @@ def kept_bytes(config: Config, platform: str) -> int:
     for stage, units in slots(config):
         held = min(held_micro_batches(config.mesh, stage), accumulation_steps(config))
         total += held * kept(*next(filter(None, units)))
+    for depth in range(config.model.mtp.depth):  # a block, after norms and a projection that keep their inputs
+        layer = config.model.layers + depth
+        total += kept(range(layer, layer + 1), config.train.remat) + 5 * item_bytes(config) * stream_width(config)
     return round(total * micro_batch_tokens(config) * through_blocks(config))
 
 
@@ -165,9 +189,9 @@ def layer_gradients(config: Config, layer: int) -> float:
     """Bytes for each token of the gradients that are alive together in a layer's backward pass."""
     model = config.model
     values = STREAM_GRADIENTS * stream_width(config) + GATHERED_STREAMS * model.width * sequence_parallel(config)
-    values += 3 * mlp_width(config, layer)  # of the activation's result and two inputs, or of one input in fp32
-    if is_sparse(model, layer):
-        values += EXPERT_BUFFERS["capacity" if model.moe.capacity_factor else "dropless"] * expert_buffer(config)
+    values += 3 * plain_mlp_width(config, layer)  # of the activation's result and two inputs, or of one input in fp32
+    # Of the experts' results, and of their input through each branch. The branches' own take the branches' place.
+    values += (2 + model.gated_mlp) * expert_buffer(config, layer) + routed_width(config, layer)
     return item_bytes(config) * values
 
 

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from jaxlm.ops.experts import rounds
+
 KINDS = "all-gather|reduce-scatter|all-reduce|all-to-all|ragged-all-to-all|collective-permute"
 INSTRUCTION = re.compile(
     r"^ +(?:ROOT )?%(?P<name>\S+) = (?P<shape>.+?) (?P<op>[a-z-]+)\((?P<operands>[^)]*)\)(?P<rest>.*)", re.M
@@ -18,7 +20,10 @@ def shape_bytes(shape: str) -> int:
 
 
 def count_collectives(hlo: str) -> dict[str, dict[str, int]]:
-    """For each kind, the calls in a step and the bytes that one device puts into them. Loops count each turn."""
+    """For each kind, the calls in a step and the bytes that one device puts into them. Loops count each turn.
+
+    The experts' later rounds are rare, and are left out.
+    """
     found = list(COMPUTATION.finditer(hlo))
     bodies = {match["name"]: match["body"] for match in found}
 
@@ -28,8 +33,10 @@ def count_collectives(hlo: str) -> dict[str, dict[str, int]]:
         for line in instructions:
             kind = re.fullmatch(rf"({KINDS})(-start)?", line["op"])
             if kind:
-                yield kind[1], times, sum(shape_bytes(shapes[x]) for x in re.findall(r"%([\w.-]+)", line["operands"]))
-            elif not line["op"].endswith(("-done", "-update")):
+                sizes = [shape_bytes(shapes[x]) for x in re.findall(r"%([\w.-]+)", line["operands"])]
+                # Of a ragged one's input and output, the smaller is full and the other has room to spare.
+                yield kind[1], times, min(sizes[:2]) if kind[1] == "ragged-all-to-all" else sum(sizes)
+            elif not line["op"].endswith(("-done", "-update")) and rounds.SCOPE not in line["rest"]:
                 turns = re.search(r"known_trip_count\W+n\W+(\d+)", line["rest"])
                 for callee in bodies.keys() & re.findall(r"%([\w.-]+)", line["rest"]):
                     yield from visit(callee, times * int(turns[1] if turns else 1))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 
 from jaxlm.config.devices import accumulation_steps, micro_batch
+from jaxlm.config.layer_kinds import block_count
 from jaxlm.config.layouts import slots
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, MeshConfig
@@ -21,6 +22,7 @@ from jaxlm.optim.state import is_offloadable, mirrored_weight
 from jaxlm.parallel.axes import axis_sizes, padded_shape, place
 from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.activations import STREAM_GRADIENTS, backward_bytes, item_bytes, kept_bytes, micro_batch_tokens
+from jaxlm.plan.experts import reference_scratch, uses_reference
 from jaxlm.plan.hardware import Hardware
 
 KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
@@ -34,33 +36,55 @@ class Sizes(NamedTuple):
     shard: int  # of its stages' weights, as ZeRO splits them
     whole: int  # the same, gathered
     largest_layer: int  # gathered
+    mtp: int  # the blocks of multi-token prediction, gathered
+
+
+Arrays = tuple[tuple[tuple[int, ...], tuple[str, ...]], ...]  # each one's shape and logical axes
 
 
 @functools.lru_cache(maxsize=8)
-def distinct_specs(architecture: Architecture) -> collections.Counter[tuple[bool, tuple[int, ...], tuple[str, ...]]]:
-    """Whether a parameter is in a layer, its shape and its axes."""
-    return collections.Counter((spec.stage == "layer", spec.shape, spec.axes) for spec in architecture.specs.values())
+def distinct_blocks(architecture: Architecture) -> dict[Arrays, set[int | None]]:
+    """The numbers of the blocks that have each set of arrays. None stands for what is outside all blocks."""
+    arrays = collections.defaultdict(list)
+    for spec in architecture.specs.values():
+        arrays[spec.layer].append((spec.shape, spec.axes))
+    blocks = collections.defaultdict(set)
+    for block, own in arrays.items():
+        blocks[tuple(own)].add(block)
+    return blocks
+
+
+def sizes_of(arrays: Arrays, mesh: MeshConfig) -> tuple[float, float, float]:
+    """Stored, as ZeRO splits them, and gathered."""
+    stored = shard = whole = 0.0
+    for shape, axes in arrays:
+        stored += math.prod(shape) / place(shape, axes, mesh).shards
+        padded = padded_shape(shape, axes, mesh)
+        placement = place(padded, axes, mesh)
+        part = math.prod(padded) / placement.shards * (mesh.pipeline if placement.is_staged else 1)
+        shard += part
+        whole += part * math.prod(axis_sizes(mesh)[axis] for axis in placement.zero_axes)
+    return stored, shard, whole
 
 
 @functools.lru_cache(maxsize=64)
-def _sizes(architecture: Architecture, mesh: MeshConfig, own_layers: int) -> Sizes:
+def _sizes(architecture: Architecture, mesh: MeshConfig, own_layers: frozenset[int]) -> Sizes:
     model = architecture.config.model
-    stored = shard = whole = in_layers = 0.0
-    for (is_layer, shape, axes), count in distinct_specs(architecture).items():
-        stored += count * math.prod(shape) / place(shape, axes, mesh).shards
-        padded = padded_shape(shape, axes, mesh)
-        placement = place(padded, axes, mesh)
-        part = count * math.prod(padded) / placement.shards * (mesh.pipeline if placement.is_staged else 1)
-        gathered = part * math.prod(axis_sizes(mesh)[axis] for axis in placement.zero_axes)
-        share = own_layers / model.layers if is_layer else 1
-        shard += part * share
-        whole += gathered * share
-        in_layers += gathered if is_layer else 0
-    return Sizes(*map(round, (stored, shard, whole, in_layers / model.layers * model.moe.every)))
+    mtp_blocks = set(range(model.layers, block_count(model)))
+    stored = shard = whole = largest_layer = mtp = 0.0
+    for arrays, blocks in distinct_blocks(architecture).items():
+        each_stored, each_shard, each_whole = sizes_of(arrays, mesh)
+        held = len(blocks & {None, *own_layers, *mtp_blocks})
+        stored += len(blocks) * each_stored
+        shard += held * each_shard
+        whole += held * each_whole
+        largest_layer = max(largest_layer, each_whole * bool(blocks & own_layers))
+        mtp += len(blocks & mtp_blocks) * each_whole
+    return Sizes(*map(round, (stored, shard, whole, largest_layer, mtp)))
 
 
 def local_sizes(config: Config) -> Sizes:
-    own_layers = sum(len(next(filter(None, units)).layers) for _, units in slots(config))
+    own_layers = frozenset(layer for _, units in slots(config) for layer in next(filter(None, units)).layers)
     return _sizes(architecture_of(config), config.mesh, own_layers)
 
 
@@ -103,31 +127,25 @@ def logits_bytes(config: Config, platform: str) -> int:
     )
 
 
-def expert_sums_bytes(config: Config) -> int:
-    """Dropless experts sum their weights' gradients over the tiles in fp32. This is one layer's."""
-    model = config.model
-    mesh = config.mesh
-    if not model.moe.experts or model.moe.capacity_factor:
-        return 0
-    return 4 * model.moe.experts // mesh.expert * (2 + model.gated_mlp) * model.width * model.mlp_width // mesh.tensor
+def grouped_matmul_bytes(config: Config, platform: str, capability: float) -> int:
+    """The plain one sums a weight's gradient in fp32, from a batch of products as large."""
+    return round(2 * 4 * reference_scratch(config)) if uses_reference(config, platform, capability) else 0
 
 
-def micro_batch_bytes(config: Config, platform: str) -> int:
+def micro_batch_bytes(config: Config, platform: str, capability: float) -> int:
     """Activations and gradients at the fullest of three moments: the loss, the first layer back, and the last."""
     model = config.model
     mesh = config.mesh
     sizes = local_sizes(config)
     kept = kept_bytes(config, platform)  # offloaded ones too: XLA may put off their copies until the backward pass
     head_gradient = 4 * head_rows(config) * model.width * (objective_spec(config).is_decoder)
-    backward = backward_bytes(config, platform) + expert_sums_bytes(config)
+    backward = backward_bytes(config, platform) + grouped_matmul_bytes(config, platform, capability)
     streams = STREAM_GRADIENTS * item_bytes(config) * micro_batch_tokens(config) * model.width
     at_loss = kept + logits_bytes(config, platform) + head_gradient + streams
     at_first_layer = kept + head_gradient + backward
     if mesh.pipeline > 1:  # each unit's gradients go straight to the accumulator
         return max(at_loss, kept + backward, item_bytes(config) * sizes.shard)
     gradients = item_bytes(config) * (sizes.shard if mesh.zero == 3 else sizes.whole)
-    if mesh.zero < 3:  # XLA may put off casting the experts' sums until the pass ends
-        gradients += expert_sums_bytes(config) * (model.layers // model.moe.every) * (4 - item_bytes(config)) // 4
     if model.scan_layers:  # the loop has its own stacks of the weights and of their gradients
         return max(at_loss + gradients, at_first_layer + 2 * gradients)
     if accumulation_steps(config) > 1 and mesh.zero < 2 and config.train.remat == "none":
@@ -167,7 +185,7 @@ def memory_parts(config: Config, platform: str, capability: float = HOPPER) -> d
         "optimizer": 0 if config.train.offload_optimizer else optimizer_bytes(config),
         "compute_weights": item_bytes(config) * (sizes.shard + gathered if mesh.zero == 3 else sizes.whole),
         "gradient_accumulator": 4 * (sizes.shard if mesh.zero >= 2 else sizes.whole) * accumulates,
-        "activations_and_gradients": micro_batch_bytes(config, platform),
+        "activations_and_gradients": micro_batch_bytes(config, platform, capability),
         "document_mask": document_mask_bytes(config, platform, capability),
         "kernel_scratch": KERNEL_SCRATCH if platform == "gpu" else 0,
         "attention_workspace": workspace_bytes(config, platform, capability),

@@ -1,11 +1,13 @@
 """Counts a model's parameters and arithmetic."""
 
+import collections
 import functools
 import math
 
-from jaxlm.config.layer_kinds import has_attention, window_of
+from jaxlm.config.attention import value_dim
+from jaxlm.config.layer_kinds import block_count, has_attention, window_of
 from jaxlm.config.objectives import objective_spec
-from jaxlm.config.schema import Config, ModelConfig
+from jaxlm.config.schema import Config
 from jaxlm.forward.build import Architecture, architecture_of
 
 
@@ -25,11 +27,14 @@ def active_sizes(architecture: Architecture) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=8)
-def block_matrices(architecture: Architecture) -> int:
-    """Of one tower."""
-    specs = architecture.specs
-    in_blocks = {name for name, spec in specs.items() if spec.is_matrix and spec.stage == "layer" and not spec.copy_of}
-    return sum(size for name, size in active_sizes(architecture).items() if name in in_blocks)
+def matrix_sizes(architecture: Architecture) -> collections.Counter[str]:
+    """What a token uses of one tower's blocks, by stage. Those of multi-token prediction are in the head's."""
+    sizes = collections.Counter[str]()
+    for name, size in active_sizes(architecture).items():
+        spec = architecture.specs[name]
+        if spec.is_matrix and spec.layer is not None and not spec.copy_of:
+            sizes[spec.stage] += size
+    return sizes
 
 
 def through_blocks(config: Config) -> float:
@@ -38,18 +43,14 @@ def through_blocks(config: Config) -> float:
 
 
 def head_flops(config: Config) -> int:
-    return objective_spec(config).flops_outside_blocks(config)
+    """Each depth of multi-token prediction runs the head once more."""
+    return objective_spec(config).flops_outside_blocks(config) * (1 + config.model.mtp.depth)
 
 
 def flops_per_token(config: Config) -> int:
     """Forward and backward, without recomputation. The head counts, the lookup does not, causal attention half."""
-    in_matrices = round(6 * block_matrices(architecture_of(config)) * through_blocks(config))
+    in_matrices = round(6 * matrix_sizes(architecture_of(config)).total() * through_blocks(config))
     return in_matrices + head_flops(config) + attention_flops(config)
-
-
-def expert_rows(model: ModelConfig) -> float:
-    """The rows that a sparse layer computes for each token, padding included. Dropless tiles are a quarter empty."""
-    return model.moe.top_k * (model.moe.capacity_factor or 1.25) + model.moe.reserved_expert
 
 
 def attention_flops(config: Config) -> int:
@@ -64,5 +65,5 @@ def attention_flops(config: Config) -> int:
         window = min(window_of(model, layer) or length, length)
         return 2 * window - window**2 // length
 
-    reaches = sum(reach(layer) for layer in range(model.layers) if has_attention(model, layer))
-    return round(6 * reaches * model.heads * model.head_dim)
+    reaches = sum(reach(layer) for layer in range(block_count(model)) if has_attention(model, layer))
+    return round(3 * reaches * model.heads * (model.head_dim + value_dim(model)))

@@ -4,24 +4,32 @@ import math
 
 from jaxlm.base.errors import divisors, either
 from jaxlm.config.attention import BIASED_POSITIONS
-from jaxlm.config.devices import accumulation_steps, micro_batch
+from jaxlm.config.devices import accumulation_steps
+from jaxlm.config.layer_kinds import block_count
 from jaxlm.config.layouts import bubble, device_count, stages
+from jaxlm.config.moe import expert_width, sparse_blocks
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, MeshConfig
+from jaxlm.forward.build import architecture_of
 from jaxlm.ops.attention.kernels import choose_kernel, cudnn_obstacle
+from jaxlm.ops.grouped.reference import TILES_PER_GROUP
+from jaxlm.ops.grouped.tiles import HEIGHT
 from jaxlm.parallel.axes import CONTEXT, COPY, DATA, EXPERT, PIPELINE, TENSOR, axis_sizes
+from jaxlm.plan.activations import micro_batch_tokens
+from jaxlm.plan.experts import held_rows, plain_experts, routed_rows, uses_reference
 from jaxlm.plan.hardware import Hardware
 from jaxlm.plan.memory import local_sizes, memory_on_host
 from jaxlm.plan.size import (
     attention_flops,
-    expert_rows,
     flops_per_token,
     head_flops,
+    matrix_sizes,
     through_blocks,
 )
 
 # Shares of the data sheet's peaks that kernels are assumed to reach.
 MATMUL_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.7, 0.45, 0.84
+GROUPED_SHARE = 0.5
 FP32_SLOWDOWN = 15  # without tensor cores
 HALF_SPEED_TOKENS = 256  # a pass this short would leave half of the GPU idle
 HIDDEN_SHARE = 0.5  # of the replicas' communication, behind computation
@@ -36,10 +44,11 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
     mesh = config.mesh
     count = accumulation_steps(config)
     item = ITEM_BYTES[config.precision.compute]
-    micro_batch_tokens = micro_batch(config) * config.data.seq_len / mesh.context
-    tokens = micro_batch_tokens * count / mesh.pipeline
+    tokens = micro_batch_tokens(config) * count / mesh.pipeline
     sizes = local_sizes(config)  # as if through all the layers
-    peak = hardware.peak_flops / (FP32_SLOWDOWN if item == 4 else 1) / (1 + HALF_SPEED_TOKENS / micro_batch_tokens)
+    peak = (
+        hardware.peak_flops / (FP32_SLOWDOWN if item == 4 else 1) / (1 + HALF_SPEED_TOKENS / micro_batch_tokens(config))
+    )
     units = [unit for stage in stages(config) for unit in stage]
     redone = {
         kind: sum(len(u.layers) for u in units if u.remat == kind) / model.layers for kind in ("selective", "full")
@@ -47,10 +56,9 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
 
     attention: float = attention_flops(config)
     head = head_flops(config)
-    sparse = model.layers // model.moe.every if model.moe.experts else 0
-    matmuls = flops_per_token(config) - attention - head
-    rows = expert_rows(model) * (1 if model.moe.capacity_factor else 4 / 3)  # dropless tiles are computed twice
-    matmuls += 6 * sparse * (rows - model.moe.top_k) * (2 + model.gated_mlp) * model.width * model.mlp_width
+    sparse = len(sparse_blocks(model))
+    blocks = block_count(model)
+    matmuls = flops_per_token(config) - attention - head + sparse * extra_expert_flops(config, hardware)
     matmuls = (
         matmuls * (1 + redone["full"] / 3) / (FP8_SPEED_UP if config.precision.fp8 and hardware.has_fp8 else 1) + head
     )
@@ -58,16 +66,21 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
 
     # Values read and written for each token between the matmuls, as counted in the compiled step.
     q_and_k = (model.heads + model.kv_heads) * model.head_dim
-    mlp = model.mlp_width * (1 + (rows - 1) * sparse / model.layers)
+    mlp = model.mlp_width * (1 - sparse / blocks)
     layer = 22 * model.width / (mesh.tensor if mesh.sequence_parallel else 1)
+    if sparse:
+        mlp += (held_rows(config) + plain_experts(model)) * expert_width(model) * sparse / blocks
+        layer += passes_over_rows(config) * model.width * sparse / blocks
     layer += ((8 if model.gated_mlp else 5) * mlp + (9 if model.qk_norm else 4) * q_and_k) / mesh.tensor
     kernel = kernel or choose_kernel(model, config.precision.compute, hardware.platform, hardware.capability)
     if kernel != "cudnn":
         layer += 12 * config.data.seq_len * model.heads / mesh.tensor  # the scores pass through memory
         layer += 24 * config.data.seq_len * model.heads / mesh.tensor * (model.positions in BIASED_POSITIONS)  # in full
     layer *= 1 + 0.4 * sum(redone.values()) + (mesh.pipeline > 1) * (1 - redone["full"])  # in and out of the rings
-    values = model.layers * layer * through_blocks(config)
-    values += 3 * (model.vocab_size or 0) * objective_spec(config).logits_share(config) / mesh.tensor
+    values = blocks * layer * through_blocks(config)
+    values += (
+        3 * (1 + model.mtp.depth) * (model.vocab_size or 0) * objective_spec(config).logits_share(config) / mesh.tensor
+    )
     accumulated = (sizes.shard if mesh.zero >= 2 else sizes.whole) * count * (count > 1)
     moved = item * tokens * values + 10 * accumulated + 34 * sizes.stored
 
@@ -84,13 +97,12 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
         if mesh.zero
         else device_count(mesh) // mesh.tensor // mesh.pipeline
     )
-    to_experts = model.moe.top_k * (model.moe.capacity_factor or max(mesh.expert / model.moe.top_k, 1))
     sent = {
         DATA: (sizes.whole - sizes.shard) * (item * gathers + reduced_item * reductions) * (1 - HIDDEN_SHARE),
         COPY: 2 * reduced_item * sizes.shard * (1 - 1 / copies) * (1 - HIDDEN_SHARE),
-        TENSOR: 2 * rounds * model.layers * stream * (1 - 1 / mesh.tensor),
-        CONTEXT: rounds * model.layers * item * tokens * q_and_k / mesh.tensor * (1 - 1 / mesh.context),
-        EXPERT: rounds * sparse * stream * to_experts * (1 - 1 / mesh.expert),
+        TENSOR: 2 * rounds * blocks * stream * (1 - 1 / mesh.tensor),
+        CONTEXT: rounds * blocks * item * tokens * q_and_k / mesh.tensor * (1 - 1 / mesh.context),
+        EXPERT: (4 + sum(redone.values())) * sparse * stream * routed_rows(model) * (1 - 1 / mesh.expert),
         PIPELINE: (2 * stream * mesh.pipeline * mesh.virtual_stages + (item + 4) * sizes.shard) * (mesh.pipeline > 1),
     }
     offloaded = memory_on_host(config, hardware.platform)
@@ -102,15 +114,40 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
         "offload": 2 * (offloaded["optimizer"] + offloaded["activations"] * count) / hardware.to_host,
     }
     idle = bubble(config, count) if mesh.pipeline > 1 else 0
-    # The last stage has the head to itself, and the others wait for it.
-    waits = sum(parts.values()) * idle / (1 - idle) + tokens * (mesh.pipeline - 1) * head / mesh.tensor / (
-        peak * MATMUL_SHARE
-    )
+    # The last stage has the head to itself, with any blocks of multi-token prediction, and the others wait for it.
+    last_stage = head + 6 * matrix_sizes(architecture_of(config))["head"]
+    waits = sum(parts.values()) * idle / (1 - idle)
+    waits += tokens * (mesh.pipeline - 1) * last_stage / mesh.tensor / (peak * MATMUL_SHARE)
     return {
         name: seconds
         for name, seconds in (parts | {"pipeline_bubble": waits}).items()
         if seconds or name == "communication"
     }
+
+
+def extra_expert_flops(config: Config, hardware: Hardware) -> float:
+    """For each token of a sparse layer: as many FLOPs of dense matmuls as take the time of all but its k experts'."""
+    model = config.model
+    moe = model.moe
+    if not moe.experts:
+        return 0
+    rows = routed_rows(model)
+    if uses_reference(config, hardware.platform, hardware.capability):  # it multiplies the whole buffer, and padding
+        rows = held_rows(config) * (1 + 1 / TILES_PER_GROUP)
+    elif not moe.capacity_factor:  # an expert's last tile is half empty on average
+        rows += moe.experts / config.mesh.expert * HEIGHT / 2 / micro_batch_tokens(config)
+    rows *= 1 if moe.capacity_factor else MATMUL_SHARE / GROUPED_SHARE
+    return 6 * (rows + moe.reserved_expert - moe.top_k) * (2 + model.gated_mlp) * model.width * expert_width(model)
+
+
+def passes_over_rows(config: Config) -> float:
+    """The rows that a sparse layer writes and reads for each token, outside its matmuls."""
+    routed = routed_rows(config.model)
+    if (
+        config.mesh.expert == 1
+    ):  # each pass spreads the tokens and collects them, and there are two gradients to collect
+        return 5 * routed
+    return 6 * routed + 5 * held_rows(config)  # buffers are also zeroed, and those gradients are added in a pass apart
 
 
 def bus_bandwidth(mesh: MeshConfig, axis: str, hardware: Hardware) -> float:

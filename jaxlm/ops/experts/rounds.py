@@ -9,6 +9,7 @@ from jax import Array, lax
 
 OneRound = Callable[[Any, Any, Array | int], Array]  # from the operands, the routes and the round's number
 Join = Callable[[Any, Any], Any]  # two rounds' gradients
+SCOPE = "later_rounds"  # in a trace, and in the compiled step
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -20,6 +21,7 @@ def sum_rounds(one_round: OneRound, join: Join, operands: Any, routes: Any, coun
     return _add_later_rounds(one_round, one_round(operands, routes, 0), operands, routes, count)
 
 
+@jax.named_scope(SCOPE)
 def _add_later_rounds(one_round: OneRound, first: Array, operands: Any, routes: Any, count: Array) -> Array:
     return lax.fori_loop(1, count, lambda number, total: total + one_round(operands, routes, number), first)
 
@@ -35,7 +37,9 @@ def _backward(one_round: OneRound, join: Join, saved: tuple, grad: Array) -> tup
     def add_round(number: Array, total: Any) -> Any:
         return join(total, *jax.vjp(lambda operands: one_round(operands, routes, number), operands)[1](grad))
 
-    return lax.fori_loop(1, count, add_round, *pull_back(grad)), None, None
+    (first,) = pull_back(grad)
+    with jax.named_scope(SCOPE):
+        return lax.fori_loop(1, count, add_round, first), None, None
 
 
 sum_rounds.defvjp(_forward, _backward)
