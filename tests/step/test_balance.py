@@ -1,6 +1,8 @@
 """The balance bias as state, and routing on each layout against one device."""
 
+import argparse
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -41,6 +43,52 @@ def test_the_bias_follows_the_loads_of_real_rows_after_accepted_updates_alone():
     for weight in (0, np.nan):
         skipped, _ = step(state, batch | {"weights": batch["weights"] * np.float32(weight)})
         np.testing.assert_array_equal(skipped.params[BIAS], state.params[BIAS])
+
+
+def test_the_small_sparse_config_learns_and_the_bias_alone_keeps_its_experts_in_balance():
+    smaller = {"model.width": 32, "model.layers": 2, "model.moe.experts": 8, "model.moe.mlp_width": 16}
+    smaller |= {"model.vocab_size": 259, "model.attention_pattern": "none", "model.qk_norm": False}
+    smaller |= {"data.seq_len": 32, "train.steps": 80, "schedule.warmup_steps": 5, "precision.compute": "float32"}
+    config = jaxlm.load_config("small_moe", smaller)
+    devices = jax.devices()[:1]
+    step = jax.jit(jaxlm.make_train_step(config, devices))
+    first = jaxlm.init_state(config, devices)
+    text = np.frombuffer(b" ".join(Path(argparse.__file__).read_bytes().split()), np.uint8).astype(np.int32)
+    samples = text[np.random.default_rng(0).integers(len(text) - 33, size=(80, 16, 1)) + np.arange(33)]
+
+    def last_metrics(keeps_bias):
+        state = first
+        history = []
+        for rows in samples:
+            batch = {"inputs": rows[:, :-1], "targets": rows[:, 1:], "weights": np.ones((16, 32), "f4")}
+            state, metrics = step(state, batch)
+            if not keeps_bias:  # as a balance_rate of 0, without a second compile
+                state = state.replace(params=state.params | {BIAS: first.params[BIAS]})
+            history.append(jax.device_get(metrics))
+        return jax.tree.map(lambda *values: np.mean(values), *history[-20:])
+
+    balanced = last_metrics(keeps_bias=True)
+    left_alone = last_metrics(keeps_bias=False)
+    print(balanced, left_alone)
+    assert balanced["loss"] < 3 and balanced["moe_balance_loss"] == 0
+    assert balanced["moe_max_load"] < 1.5 < 2 < left_alone["moe_max_load"]
+    assert balanced["moe_min_load"] > 0.6 > 0.3 > left_alone["moe_min_load"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mesh", [dict(context=2), dict(pipeline=2)])
+def test_the_blocks_of_multi_token_prediction_have_loads_and_a_bias_of_their_own(mesh):
+    def trained(devices, **mesh):
+        config = settings(dict(dense_layers=1), dict(mtp=dict(depth=1)), mesh=mesh, stats=dict(routing=True))
+        return take_steps(config, [random_batch(config)], devices)
+
+    name = "mtp.0.block.mlp.balance.bias"
+    state, (metrics,) = trained(2, **mesh)
+    expected, _ = trained(1)
+    np.testing.assert_allclose(metrics["stats"]["routing"].sum(1), [0, 1, 1], atol=1e-6)
+    loads = np.round(metrics["stats"]["routing"][2, :-1] * 512)
+    np.testing.assert_array_equal(state.params[name], RATE * np.sign(64 - loads))
+    np.testing.assert_array_equal(state.params[name], expected.params[name])
 
 
 def lion(learning_rate, decay_mask):
