@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlm.config.objectives import CAUSAL, IMAGES, MASKED, RETRIEVAL
 from jaxlm.config.schema import Config
+from jaxlm.importers.frameworks import megatron_parts as parts
 from jaxlm.importers.frameworks.common import blend, starting_weights, vocabulary
 from jaxlm.importers.frameworks.megatron_keys import DATA_LISTS, OTHER_NAMES, SECTIONS, TABLE
 from jaxlm.importers.recipe import Recipe
@@ -57,6 +58,9 @@ def block(r: Recipe, task: str) -> None:
         r.set("model.activation", activation, name)
         r.set("model.gated_mlp", is_gated or bool(r["gated_linear_unit"]), name)
     name = "moe_ffn_hidden_size" if r["moe_ffn_hidden_size"] and r["num_experts"] else "ffn_hidden_size"
+    if name == "moe_ffn_hidden_size" and parts.has_dense_layers(r):
+        r.set("model.moe.mlp_width", r[name], name)
+        name = "ffn_hidden_size"
     times = r["ffn_hidden_size_multiplier"]
     if r[name]:
         r.set("model.mlp_width", r[name], name)
@@ -213,8 +217,8 @@ def precision(r: Recipe) -> None:
 
 def stage_layers(form: str, config: Config, is_virtual: bool) -> tuple[int, ...]:
     """`3_7_7_7`, `2x4_1x2`; for virtual stages also `2`, or `1_2`, where the first and last have the first number."""
-    parts = [part.partition("x") for part in form.split("_")]
-    layers = [int(size) for size, _, count in parts for _ in range(min(int(count or 1), config.model.layers))]
+    runs = [part.partition("x") for part in form.split("_")]
+    layers = [int(size) for size, _, count in runs for _ in range(min(int(count or 1), config.model.layers))]
     if is_virtual and "x" not in form and len(layers) <= 2:
         return (layers[0], *[layers[-1]] * ((config.model.layers - 2 * layers[0]) // layers[-1]), layers[0])
     return tuple(layers)
@@ -351,9 +355,12 @@ def leave_to_deepspeed(r: Recipe, config: Recipe | None) -> None:
 
 def derive(r: Recipe) -> None:
     task = objective(r)
+    parts.sparse_layers(r)
     block(r, task)
     data(r, task)
-    for part in (experts, init, decay_and_groups, ramp, schedule, precision, layout, checkpoints, monitoring):
+    for part in (experts, parts.routing, parts.latent_attention, parts.other_parts):
+        part(r)
+    for part in (init, decay_and_groups, ramp, schedule, precision, layout, checkpoints, monitoring):
         part(r)
 
 
