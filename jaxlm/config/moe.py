@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxlm.base.errors import ConfigError, divisors, either, nearest_multiples
+from jaxlm.base.errors import ConfigError, divisors, either
 from jaxlm.config.layer_kinds import block_count, is_sparse
 from jaxlm.config.schema import ModelConfig, MoeConfig
 from jaxlm.config.schema.keys import names_where
@@ -79,13 +79,4 @@ def check_balance(moe: MoeConfig) -> None:
         raise ConfigError(
             f"model.moe.balance_bias does nothing while model.moe.top_k ({moe.top_k}) takes all of model.moe.experts "
             f"({moe.experts}). Lower model.moe.top_k, or leave out the bias."
-        )
-
-
-def check_expert_split(model: ModelConfig, tensor: int) -> None:
-    width = model.moe.mlp_width
-    if width and width % tensor:
-        raise ConfigError(
-            f"model.moe.mlp_width ({width}) is not a multiple of mesh.tensor ({tensor}). "
-            f"Lower mesh.tensor, or set model.moe.mlp_width to {nearest_multiples(width, tensor)}."
         )

@@ -7,6 +7,7 @@ from jaxlm.base.errors import ConfigError, did_you_mean
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.parse import walk
 from jaxlm.config.schema import Config
+from jaxlm.config.schema.model import is_model_known
 
 TRAINING_METRICS = (
     *("step", "loss", "lr", "grad_norm", "param_norm", "tokens", "step_time", "samples_per_second"),
@@ -18,7 +19,12 @@ OTHER_FIELDS = ("eval_seconds", "tasks_seconds", "stats", "event", "events", "un
 
 
 def training_metrics(config: Config) -> tuple[str, ...]:
-    return (*TRAINING_METRICS, *objective_spec(config).metrics(config))
+    return (*TRAINING_METRICS, *optional_metrics(config), *objective_spec(config).metrics(config))
+
+
+def optional_metrics(config: Config) -> list[str]:
+    """Where a run does not log them, these names are the user's to take."""
+    return ["moe_z_loss"] if config.model.moe.z_loss else []
 
 
 def evaluation_names(config: Config) -> list[str]:
@@ -58,7 +64,8 @@ def check_watched_names(config: Config, of_objective: Sequence[str] = ()) -> Non
 
 
 def check_safeguards(config: Config) -> None:
-    if not config.components.objective:  # whose metrics show only once its loss is traced
+    # The metrics of a user's objective show only once its loss is traced, and a source's model may bring its own.
+    if is_model_known(config) and not config.components.objective:
         check_watched_names(config)
     known = {key.replace(".N.", ".")[:end] for key, _ in walk() for end in (None, key.find("."), key.rfind("."))}
     known.add("components")

@@ -86,6 +86,8 @@ class ModelWithLoss:
         if not self.config.model.mtp.depth:
             return means._replace(routing=model.no_routing())
         with self.errors_of("objective"):
+            if "mtp_loss" in means.by_name:
+                raise TypeError("it reports 'mtp_loss', which is taken by model.mtp. Call it something else")
             term, routing = mtp_loss(model, x, batch, self.objective.positions(batch), self.context(batch))
         return means._replace(terms=means.terms | {"mtp_loss": term}, routing=routing)
 

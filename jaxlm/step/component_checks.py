@@ -8,7 +8,7 @@ import jax
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.components import MODEL_COMPONENTS, component_errors
 from jaxlm.config.objectives import objective_spec
-from jaxlm.config.safeguards import OTHER_FIELDS, TRAINING_METRICS
+from jaxlm.config.safeguards import OTHER_FIELDS, TRAINING_METRICS, optional_metrics
 from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.forward.losses import Batch, Means
 from jaxlm.model.params import Params
@@ -39,7 +39,7 @@ def check_components(plan: StepPlan) -> list[str]:
         means, _ = jax.eval_shape(functools.partial(gradients, plan), plan.abstract_state(), batch)
     names = [name for name in means.by_name if name != "loss"]
     for name in names:
-        if name in RESERVED or name.startswith("eval_") or not name.isidentifier():
+        if name in RESERVED or name in optional_metrics(config) or name.startswith("eval_") or not name.isidentifier():
             raise ConfigError(
                 f"components.objective reports {name!r}, which is taken or is no Python name. Call it something else."
             )

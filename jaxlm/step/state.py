@@ -9,7 +9,6 @@ from flax import struct
 from jax import Array
 
 from jaxlm.config.devices import on_devices
-from jaxlm.config.moe import check_expert_split
 from jaxlm.config.schema import Config
 from jaxlm.forward.build import first_values
 from jaxlm.forward.model_with_loss import ModelWithLoss
@@ -45,7 +44,6 @@ class StepPlan:
 
     def __init__(self, config: Config, devices: Sequence[jax.Device]) -> None:
         self.config = config = on_devices(config, len(devices))
-        check_expert_split(config.model, config.mesh.tensor)
         self.mesh = make_mesh(config.mesh, devices)
         self.platform = target_platform(self.mesh)
         self.model = ModelWithLoss(config, self.platform, compute_capability(self.mesh))

@@ -17,6 +17,10 @@ def returning(make):
     return with_loss(lambda self, model, hidden, batch: make(model, hidden[..., 0]))
 
 
+def reporting(name):
+    return returning(lambda model, x: jaxlm.LossOutput(x, metrics={name: x}))
+
+
 def first_value(self, model, hidden, batch):
     return jaxlm.LossOutput(hidden[:, 0, 0])
 
@@ -73,7 +77,9 @@ CASES = {
     "must return a jaxlm.LossOutput": (returning(lambda model, x: x), {}),
     "Leave the mean to the step": (returning(lambda model, x: jaxlm.LossOutput(x.mean())), {}),
     "the term aux must have the shape": (returning(lambda model, x: jaxlm.LossOutput(x, {"aux": x[:, 1:]})), {}),
-    "reports 'lr', which is taken": (returning(lambda model, x: jaxlm.LossOutput(x, metrics={"lr": x})), {}),
+    "reports 'lr', which is taken": (reporting("lr"), {}),
+    "reports 'moe_z_loss', which is taken": (reporting("moe_z_loss"), dict(model=dict(moe=dict(experts=2, z_loss=1)))),
+    "reports 'mtp_loss', which is taken": (reporting("mtp_loss"), dict(model=dict(mtp=dict(depth=1)))),
     "needs a name of its own": (returning(lambda model, x: jaxlm.LossOutput(x, {"a": x}, {"a": x})), {}),
     "test_refusals.py, line": (returning(lambda model, x: 1 / 0), {}),
     "SplitWeight": (returning(lambda model, x: jaxlm.LossOutput(x * model.head.weight[...].sum())), {}),

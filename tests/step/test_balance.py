@@ -69,7 +69,6 @@ def test_the_small_sparse_config_learns_and_the_bias_alone_keeps_its_experts_in_
 
     balanced = last_metrics(keeps_bias=True)
     left_alone = last_metrics(keeps_bias=False)
-    print(balanced, left_alone)
     assert balanced["loss"] < 3 and balanced["moe_balance_loss"] == 0
     assert balanced["moe_max_load"] < 1.5 < 2 < left_alone["moe_max_load"]
     assert balanced["moe_min_load"] > 0.6 > 0.3 > left_alone["moe_min_load"]
