@@ -137,7 +137,7 @@ def whole_layer(config: Config, layer: int, platform: str) -> float:
     if choose_kernel(model, config.precision.compute, platform) == "reference":
         values += 3 * config.data.seq_len * model.heads / tensor
     dropout_masks = 2 * stream_width(config) * bool(model.residual_dropout)
-    scores = 4 * model.moe.experts * is_sparse(model, layer)
+    scores = 4 * model.moe.experts if is_sparse(model, layer) else 0
     return matmul_outputs(config, layer) + item_bytes(config) * values + dropout_masks + scores
 
 
