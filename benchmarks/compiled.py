@@ -41,6 +41,7 @@ GPUS = {
 }
 LARGE_GPUS = {"llama3_8b": 8, "llama3_8b:128k": 16, "mixtral_8x7b": 32, "llama3_70b": 64}
 LARGE_GPUS |= {"bert_large_phase2": 16, "bert_large_phase2:published": 16}
+SPARSE_GPUS = {"olmoe_1b_7b": 8, "moonlight_16b_a3b": 8, "qwen3_30b_a3b": 16, "deepseek_v3": 1024}
 
 
 class Figure(NamedTuple):
@@ -61,7 +62,7 @@ class Step(NamedTuple):
 @functools.cache
 def step(name: str, *overrides: tuple[str, Any]) -> Step:
     vocabulary = {"model.vocab_size": 257} if name == "quickstart" else {}
-    gpus = (GPUS | LARGE_GPUS)[name]
+    gpus = (GPUS | LARGE_GPUS | SPARSE_GPUS)[name]
     config = on_devices(parse_config(jaxlm.load_config(name, vocabulary | dict(overrides))), gpus)
     config = with_micro_batch(config, named_hardware("h100"))
     compiled = compile_for_h100(config, gpus)

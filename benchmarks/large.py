@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.compiled import LARGE_GPUS, Figure, Step, report, step
+from benchmarks.compiled import SPARSE_GPUS, Figure, Step, report, step
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.fit import FORMULA_HIGH, FORMULA_LOW
 from jaxlm.plan.hardware import GIB, named_hardware
@@ -25,8 +25,6 @@ LAYERS, LENGTH, WIDTH, MLP = 2, 8192, 4096, 14_336
 STREAM = 2 * LENGTH * WIDTH  # bytes
 LAYER = 2 * WIDTH * (2 * WIDTH + 2 * 1024 + 3 * MLP)
 SCANNED = {"model.scan_layers": True, "train.remat": "full"}
-SPARSE_GPUS = {"olmoe_1b_7b": 8, "moonlight_16b_a3b": 8, "qwen3_30b_a3b": 16, "deepseek_v3": 1024}
-LARGE_GPUS.update(SPARSE_GPUS)
 
 
 def sliced(replicas: int, passes: int = 2, **changes: Any) -> Step:

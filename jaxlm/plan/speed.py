@@ -19,13 +19,7 @@ from jaxlm.plan.activations import micro_batch_tokens
 from jaxlm.plan.experts import held_rows, plain_experts, routed_rows, uses_reference
 from jaxlm.plan.hardware import Hardware
 from jaxlm.plan.memory import local_sizes, memory_on_host
-from jaxlm.plan.size import (
-    attention_flops,
-    flops_per_token,
-    head_flops,
-    matrix_sizes,
-    through_blocks,
-)
+from jaxlm.plan.size import attention_flops, flops_per_token, head_flops, matrix_sizes, through_blocks
 
 # Shares of the data sheet's peaks that kernels are assumed to reach.
 MATMUL_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.7, 0.45, 0.84
@@ -46,9 +40,8 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
     item = ITEM_BYTES[config.precision.compute]
     tokens = micro_batch_tokens(config) * count / mesh.pipeline
     sizes = local_sizes(config)  # as if through all the layers
-    peak = (
-        hardware.peak_flops / (FP32_SLOWDOWN if item == 4 else 1) / (1 + HALF_SPEED_TOKENS / micro_batch_tokens(config))
-    )
+    peak = hardware.peak_flops / (FP32_SLOWDOWN if item == 4 else 1)
+    peak /= 1 + HALF_SPEED_TOKENS / micro_batch_tokens(config)
     units = [unit for stage in stages(config) for unit in stage]
     redone = {
         kind: sum(len(u.layers) for u in units if u.remat == kind) / model.layers for kind in ("selective", "full")
@@ -78,9 +71,8 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
         layer += 24 * config.data.seq_len * model.heads / mesh.tensor * (model.positions in BIASED_POSITIONS)  # in full
     layer *= 1 + 0.4 * sum(redone.values()) + (mesh.pipeline > 1) * (1 - redone["full"])  # in and out of the rings
     values = blocks * layer * through_blocks(config)
-    values += (
-        3 * (1 + model.mtp.depth) * (model.vocab_size or 0) * objective_spec(config).logits_share(config) / mesh.tensor
-    )
+    logits = (1 + model.mtp.depth) * (model.vocab_size or 0) * objective_spec(config).logits_share(config)
+    values += 3 * logits / mesh.tensor
     accumulated = (sizes.shard if mesh.zero >= 2 else sizes.whole) * count * (count > 1)
     moved = item * tokens * values + 10 * accumulated + 34 * sizes.stored
 
@@ -143,10 +135,8 @@ def extra_expert_flops(config: Config, hardware: Hardware) -> float:
 def passes_over_rows(config: Config) -> float:
     """The rows that a sparse layer writes and reads for each token, outside its matmuls."""
     routed = routed_rows(config.model)
-    if (
-        config.mesh.expert == 1
-    ):  # each pass spreads the tokens and collects them, and there are two gradients to collect
-        return 5 * routed
+    if config.mesh.expert == 1:
+        return 5 * routed  # each pass spreads the tokens and collects them, and there are two gradients to collect
     return 6 * routed + 5 * held_rows(config)  # buffers are also zeroed, and those gradients are added in a pass apart
 
 
