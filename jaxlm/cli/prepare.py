@@ -63,7 +63,7 @@ def files_and_encoder(args: argparse.Namespace, prefix: Path) -> tuple[list[Path
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxlm.data.formats.files import is_index
+    from jaxlm.data.formats.names import holds_tokens, is_index
     from jaxlm.data.store.prepare import prepare
     from jaxlm.data.tokenize.notices import notices_in
 
@@ -74,8 +74,9 @@ def run(args: argparse.Namespace) -> None:
         )
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
     files, encoder = files_and_encoder(args, prefix)
-    if done := next(filter(is_index, files), None):
-        raise DataError(f"{done} is tokenized already. Train on it with --config.data.train={done.with_suffix('')}.")
+    if done := next(filter(holds_tokens, files), None):
+        name = done.with_suffix("") if is_index(done) else done
+        raise DataError(f"{done} is tokenized already. Train on it with --config.data.train={name}.")
     manifest = prepare(
         files, encoder, prefix, label=args.inputs[0] if len(args.inputs) == 1 else "the input", overwrite=args.overwrite
     )

@@ -15,7 +15,7 @@ from jaxlm.config.load import override
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config
-from jaxlm.data.formats.files import is_index
+from jaxlm.data.formats.names import holds_tokens
 from jaxlm.data.formats.tfrecord import RecordFile, is_tfrecord
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.held_out import held_out_batches
@@ -76,7 +76,7 @@ def config_for(saved: SavedModel, path: str, seq_len: int | None, text_field: st
             sizes = {name: len(x) for name, x in RecordFile(file)[0].items()}
             masking = replace(data.masking, most=sizes.get("masked_lm_ids"))
             data = replace(data, seq_len=min(sizes.get("input_ids", length), model.max_positions), masking=masking)
-        elif not (is_index(file) or is_tfrecord(file)):
+        elif not (holds_tokens(file) or is_tfrecord(file)):
             saved.tokenizer()  # for its message, if there is none
     data = data if spec.is_decoder else replace(data, chat_template=None)
     settings = {"objective": model.objective, "eval.batches": None, "precision.compute": dtype}

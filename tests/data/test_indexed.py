@@ -50,7 +50,6 @@ def test_the_public_megatron_pair_is_read(shared):
         (".bin", lambda data: data[:-4], r"a.bin has 272 bytes, and .*a.idx describes 276"),
         (".bin", lambda data: data * 2, "a.bin has 552 bytes"),
         (".bin", None, "a.bin is missing"),
-        (".idx", None, "a.idx is missing"),
         (".idx", lambda data: data[:-8], "a.idx is truncated"),
         (".idx", lambda data: b"TNTIDX\0\0" + data, "does not begin with MMIDIDX"),
         (".idx", lambda data: data[:17] + b"\x06" + data[18:], "integer token ids"),

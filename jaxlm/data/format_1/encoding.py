@@ -21,13 +21,17 @@ from jaxlm.data.store.indexed import token_type
 from jaxlm.data.tokenize.encoding import Encoded, Encoder, Part
 
 
+def mistaken_for_text(file: Path) -> DataError:
+    return DataError(
+        f"jaxlm 0.1 mistook the array {file} for text, so the work that it began on it cannot go on. "
+        "With the tokens in a .npy or a .bin, start anew in another --workdir."
+    )
+
+
 class ReleasedReader(Reader):
     def __iter__(self) -> Iterator[Document]:
         if kind_suffix(self.file) in ARRAY_SUFFIXES:
-            raise DataError(
-                f"jaxlm 0.1 mistook the array {self.file} for text, so the work that it began on it cannot go on. "
-                "Save the tokens as a .bin/.idx pair, and start anew with another --workdir or --out."
-            )
+            raise mistaken_for_text(self.file)
         return super().__iter__()
 
     def is_json(self, source: TextFile) -> bool:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from jaxlm.data.formats import files as current
-from jaxlm.data.formats.names import unpacked
+from jaxlm.data.formats.names import is_index, unpacked
 from jaxlm.data.store.indexed import beside
 
 KINDS = ".txt .text .md .jsonl .ndjson .json .parquet .idx .bin .tfrecord .tfrecords .tf_record .mask"
@@ -42,5 +42,5 @@ def find_files(spec: str) -> list[Path]:
         matches = sorted(match for match in by_pattern if not is_beside_data(match))
     found = [file for match in matches for file in (data_files_in(match) if match.is_dir() else [match])]
     files = list(dict.fromkeys(map(current.index_if_paired, found)))
-    was_read = len(set(map(current.is_index, files))) == 1 and not path.is_fifo()
+    was_read = len(set(map(is_index, files))) == 1 and not path.is_fifo()
     return files if was_read else current.find_files(spec)  # which says what is wrong

@@ -4,16 +4,18 @@ from functools import partial
 from pathlib import Path
 
 from jaxlm.base.log import warn_once
-from jaxlm.data.format_1.encoding import ReleasedEncoder
+from jaxlm.data.format_1.encoding import ReleasedEncoder, mistaken_for_text
 from jaxlm.data.format_1.files import find_files
-from jaxlm.data.formats.files import is_index
+from jaxlm.data.formats.names import holds_tokens
 from jaxlm.data.reading import Reading
 from jaxlm.data.tokenize.tokenizer import load_tokenizer
 
 
 def files_of_run(spec: str, held_out: bool) -> list[Path]:
     files = find_files(spec)
-    if len(files) > 1 or not is_index(files[0]):
+    if files[0].suffix.lower() == ".npy" and not held_out:
+        raise mistaken_for_text(files[0])
+    if len(files) > 1 or not holds_tokens(files[0]):
         warn_once(
             "This run was begun by jaxlm 0.1, so its data is read by that release's rules: a folder gives all its "
             "splits, and records and conversations give the tokens that they gave then. A new run gets today's."

@@ -3,18 +3,29 @@
 import collections
 import fnmatch
 import glob
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxlm.base.errors import DataError, did_you_mean, either, is_transient, some
 from jaxlm.base.log import warn_once
-from jaxlm.data.formats.names import DATA_SUFFIXES, SIDE_FILE, is_known, is_leftover, unpacked
+from jaxlm.data.formats.names import (
+    DATA_SUFFIXES,
+    LAST_RESORTS,
+    SIDE_FILE,
+    holds_tokens,
+    is_index,
+    is_leftover,
+    rank_of,
+    unpacked,
+)
 from jaxlm.data.formats.splits import PREFERRED, splits_in, warn_if_held_out
 from jaxlm.data.store.cache import content_hash
-from jaxlm.data.store.indexed import COMPANIONS, beside
+from jaxlm.data.store.indexed import COMPANIONS, NOTE, SUMS, beside
 
 Reasons = dict[Path, str | None]  # why each file is left out, or None if it is taken
+MEGATRON_ENDINGS = ("_document", "_sentence")  # of the prefixes that its preprocess_data.py writes
 
 
 def raise_if_transient(error: OSError) -> None:
@@ -81,8 +92,11 @@ def choose_in(folder: Path, held_out: bool) -> Reasons:
     found = [parent / name for parent, names in walk(folder) for name in names if not name.startswith(".")]
     reasons: Reasons = {}
     for file in sorted(index_if_paired(file) for file in found if not is_leftover(file)):
-        unknown = None if is_known(file) else "files of no known kind"
+        unknown = "files of no known kind" if rank_of(file) is None else None
         reasons[file] = "side files" if SIDE_FILE.fullmatch(unpacked(file).name) else unknown
+    ranks = {file: rank_of(file) or 0 for file, reason in reasons.items() if not reason}
+    lowest = min(ranks.values(), default=0)
+    reasons |= {file: "tables and arrays beside other data" for file, rank in ranks.items() if rank > lowest}
     splits = splits_in(folder, [file for file, reason in reasons.items() if not reason])
     linked = {identity(file): split for file, split in splits.items() if split}
     splits = {file: split or linked.get(identity(file), "train") for file, split in splits.items()}
@@ -101,7 +115,8 @@ def taken_files(spec: str, reasons: Reasons) -> list[Path]:
     names = groups.pop(None, [])
     left = "".join(f" Left out {reason}, such as {some(files, 4)}." for reason, files in groups.items())
     if not names:
-        raise DataError(f"{spec} holds no {either(DATA_SUFFIXES)} file.{left} To read other names, give a glob.")
+        kinds = either([*DATA_SUFFIXES, *itertools.chain(*LAST_RESORTS)])
+        raise DataError(f"{spec} holds no {kinds} file.{left} To read other names, give a glob.")
     if left:
         warn_once(f"Took from {spec}: {some(names, 4)}.{left} To read one of those, name it or give a glob.")
     return [file for file, reason in reasons.items() if not reason]
@@ -114,7 +129,7 @@ def find_files(spec: str, held_out: bool = False) -> list[Path]:
     if may_be_prefix and any(beside(path, suffix).is_file() for suffix in (".idx", ".bin")):
         if path.is_dir() and None in choose_in(path, held_out).values():
             raise DataError(f"{spec} is both a folder and the prefix of a .bin/.idx pair. Write {spec}/ or {spec}.idx.")
-        return [beside(path, ".idx")]
+        return [index_if_paired(beside(path, ".bin"))]
     if path.is_file():  # even if its name looks like a glob
         return [index_if_paired(path)]
     if path.exists() and not path.is_dir():
@@ -133,24 +148,41 @@ def find_files(spec: str, held_out: bool = False) -> list[Path]:
     files = taken_files(spec, reasons)
     if not (held_out or path.exists()):
         warn_if_held_out(spec, files)
-    pair = next(filter(is_index, files), None)
-    raw = next((file for file in files if not is_index(file)), None)
-    if pair and raw:
-        raise DataError(
-            f"{spec} holds both tokenized data ({pair}) and raw files ({raw}), which may be the same text. "
-            f"Choose with a glob, such as {pair.parent / '*.idx'}, or give each as a source in data.mixture."
-        )
+    check_one_kind(spec, files)
     return files
+
+
+def check_one_kind(spec: str, files: Sequence[Path]) -> None:
+    tokenized = [file for file in files if holds_tokens(file)]
+    raw = next((file for file in files if not holds_tokens(file)), None)
+    if tokenized and raw:
+        first = tokenized[0]
+        choice = first.parent / f"*{first.suffix}" if is_index(first) or len(tokenized) > 1 else first
+        raise DataError(
+            f"{spec} holds both tokenized data ({first}) and raw files ({raw}), which may be the same text. "
+            f"Choose with a glob, such as {choice}, or give each as a source in data.mixture."
+        )
+    flat = next((file for file in tokenized if not is_index(file)), None)
+    if flat and any(map(is_index, tokenized)):
+        raise DataError(
+            f"{flat.with_suffix('.idx')} is missing, and the other files of {spec} have an index. Copy it too. "
+            f"If {flat.name} never had one, give it as another source in data.mixture."
+        )
 
 
 def index_if_paired(file: Path) -> Path:
     """A tokenized pair goes by its `.idx`, whichever of its files was named."""
     for suffix in COMPANIONS:
         if file.name.lower().endswith(suffix):
-            index = beside(file.with_name(file.name[: -len(suffix)] or file.name), ".idx")
-            return index if suffix != ".mask" or index.exists() else file
+            prefix = file.with_name(file.name[: -len(suffix)] or file.name)
+            index = beside(prefix, ".idx")
+            if suffix not in (".bin", ".mask") or index.exists():
+                return index
+            return index if suffix == ".bin" and had_index(prefix) else file
     return file
 
 
-def is_index(file: Path) -> bool:
-    return file.suffix.lower() == ".idx"
+def had_index(prefix: Path) -> bool:
+    """Whether a `.bin` that stands alone is what is left of a pair, and so is not nanoGPT's."""
+    is_ours = any(beside(prefix, suffix).exists() for suffix in (NOTE, SUMS, ".mask"))
+    return is_ours or prefix.name.lower().endswith(MEGATRON_ENDINGS)

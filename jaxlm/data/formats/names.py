@@ -6,11 +6,14 @@ from pathlib import Path
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
+FLAT_SUFFIXES = (".bin", ".npy")
+# These often stand beside the data, with labels or offsets. A folder gives the first kind, if it has nothing else.
+LAST_RESORTS = ((".npy",),)
 ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 ARRAY_SUFFIXES = (".npy", ".npz", ".pth", ".bin", ".pkl", ".safetensors", ".h5")  # .pt may be Portuguese
 REFUSED = {
     **dict.fromkeys((".csv", ".tsv", ".arrow"), "a table, which jaxlm does not read. Save it as JSONL or Parquet"),
-    **dict.fromkeys(ARRAY_SUFFIXES, "a binary array, not text. Give the text, or the tokens as a .bin/.idx pair"),
+    **dict.fromkeys(ARRAY_SUFFIXES, "a binary array, not text. Save tokens as an uncompressed .npy or .bin"),
 }
 SIDE_FILE = re.compile(
     r"""(readme|licen[cs]e|copying|dataset_infos?|metadata|manifest) (\.\w+)?
@@ -35,6 +38,27 @@ def is_known(file: Path) -> bool:
     is_archive = unpacked(file) != file and kind_suffix(file) not in (".tar", *REFUSED)
     is_wikitext = file.name.lower().endswith((".raw", ".tokens")) and file.name.lower().startswith("wiki.")
     return is_archive or is_wikitext or kind_suffix(file) in (*DATA_SUFFIXES, ".mask", ".sums")
+
+
+def rank_of(file: Path) -> int | None:
+    """A folder gives its files of the lowest rank. None is for a file of no known kind."""
+    suffix = file.suffix.lower()
+    ranks = (rank for rank, suffixes in enumerate(LAST_RESORTS, 1) if suffix in suffixes)
+    return next(ranks, 0 if is_known(file) else None)
+
+
+def is_index(file: Path) -> bool:
+    return file.suffix.lower() == ".idx"
+
+
+def is_flat(file: Path) -> bool:
+    """Of a file that `find_files` gave, where a `.bin` has no index."""
+    return file.suffix.lower() in FLAT_SUFFIXES
+
+
+def holds_tokens(file: Path) -> bool:
+    """Whether it is read in place, by `open_tokens`."""
+    return is_index(file) or is_flat(file)
 
 
 def is_leftover(file: Path) -> bool:

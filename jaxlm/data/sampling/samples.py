@@ -61,7 +61,7 @@ class Form:
             ((shard, span),) = corpus.spans(start + place, 1)
             where = f"{corpus.name} has the token id {tokens[place]} at position {span.start}"
             if len(corpus.shards) > 1:
-                where += f" of {shard.prefix}.bin"
+                where += f" of {shard.tokens.file.path}"
             if limit == self.tokenizer_size:
                 raise DataError(
                     f"{where}, and data.tokenizer ({self.data.tokenizer}) has only {limit} tokens. The data was made "

@@ -15,20 +15,21 @@ from jaxlm.config.objectives import Field, objective_spec, user_objective
 from jaxlm.config.schema import Config, Source
 from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, training_sources, uses_builtin
 from jaxlm.data.formats import builtin
-from jaxlm.data.formats.files import is_index
+from jaxlm.data.formats.names import holds_tokens, is_flat
 from jaxlm.data.reading import CURRENT, Reading
 from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some
 from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
+from jaxlm.data.store.flat import open_tokens
 from jaxlm.data.store.indexed import Shard, allow_open_files, read_manifest
-from jaxlm.data.store.integrity import open_prepared
 from jaxlm.data.tokenize.notices import notices_in, summed
 from jaxlm.data.tokenize.tokenizer import Tokenizer, vocab_fingerprints
 
 SYNTHETIC_SAMPLES, SYNTHETIC_EVAL_SAMPLES = 2**48, 4096
 RECORDED_FILES = 1000  # for each source
+NEED_DOCUMENT_ENDS = ("isolate_documents", "reset_positions", "mask_eod_loss")
 SUGGESTED_TOKENIZERS = {128_256: "marin-community/marin-tokenizer", 50_304: "allenai/OLMo-1B-hf"}
 
 
@@ -48,6 +49,11 @@ class Sources:
     def config_tokenizer(self) -> Tokenizer | None:
         name = self.config.data.tokenizer or ("bytes" if uses_builtin(self.config) else None)
         return self.reading.load_tokenizer(name, self.config.data.eod_token) if name else None
+
+    def vocab_size(self) -> int | None:
+        """That of the data, which the model may have padded."""
+        tokenizer = self.config_tokenizer()
+        return tokenizer.vocab_size if tokenizer else self.config.model.vocab_size
 
     def config_with_outputs(self) -> Config:
         """With the size of the vocabulary."""
@@ -103,13 +109,28 @@ class Sources:
         if source.path == "builtin":
             return [builtin.builtin_file(self.workdir)]
         files = self.find(source)
-        if self.config.data.tokenizer is None and not is_index(files[0]):
+        if self.config.data.tokenizer is None and not holds_tokens(files[0]):
             suggestion = SUGGESTED_TOKENIZERS.get(self.config.model.vocab_size, "openai-community/gpt2")
             raise ConfigError(
                 f"{source.path} is raw text, and data.tokenizer is not set. Add --config.data.tokenizer={suggestion}, "
                 "or another hub name, a tokenizer.json, or bytes."
             )
+        if is_flat(files[0]):
+            self.check_needs_no_index(files[0])
         return files
+
+    def check_needs_no_index(self, file: Path) -> None:
+        data = self.config.data
+        if data.order != "jaxlm":
+            raise ConfigError(
+                f"data.order ({data.order}) shuffles the documents of an index, and {file} has none. Set it to jaxlm."
+            )
+        needing_ends = [f"data.{key}" for key in NEED_DOCUMENT_ENDS if getattr(data, key)]
+        if needing_ends and self.config_tokenizer() is None:
+            raise ConfigError(
+                f"{needing_ends[0]} needs the ends of documents, and in {file} only the end token marks them. "
+                "Set data.tokenizer to the one that made the file, such as openai-community/gpt2."
+            )
 
     def corpus(self, source: Source) -> Corpus:
         key = (key_of(source), isinstance(source, HeldOutSource))
@@ -117,9 +138,9 @@ class Sources:
             files = self.files(source)
             data = self.config.data
             allow_open_files(4 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
-            if is_index(files[0]):
+            if holds_tokens(files[0]):
                 only_to_count = self.max_bytes is not None
-                shards = [open_prepared(file.with_suffix(""), only_to_count) for file in files]
+                shards = [open_tokens(file, self.vocab_size(), only_to_count) for file in files]
                 if data.chat_template and shards[0].mask is not None:
                     warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:

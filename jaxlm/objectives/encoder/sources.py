@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.config.schema import Source
-from jaxlm.data.formats.files import is_index
+from jaxlm.data.formats.names import is_flat, is_index
 from jaxlm.data.sampling.sources import ExampleSources
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
@@ -14,6 +14,15 @@ QUICK_TO_READ = 2**30  # bytes of records that a plan checks
 class TextEncoderSources(ExampleSources):
     def check_name(self, source: Source) -> None:
         self.find(source)
+
+    def find(self, source: Source) -> list[Path]:
+        files = super().find(source)
+        if is_flat(files[0]):
+            raise DataError(
+                f"{files[0]} has tokens with no index, and {self.config.model.objective} needs one to find the "
+                "documents. Give the text, or a .bin/.idx pair."
+            )
+        return files
 
     def readable_files(self, source: Source) -> list[Path]:
         files = [] if source.path == "builtin" else self.find(source)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from jaxlm.base.errors import DataError, is_transient
 from jaxlm.config.schema import Source
 from jaxlm.config.sources import MAIN
-from jaxlm.data.formats.files import is_index
-from jaxlm.data.formats.names import TEXT_SUFFIXES, kind_suffix
+from jaxlm.data.formats.names import TEXT_SUFFIXES, is_index, kind_suffix
 from jaxlm.data.formats.tfrecord import is_tfrecord
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.store.corpus import Corpus
