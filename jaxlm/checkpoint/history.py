@@ -12,6 +12,8 @@ class History:
     detours: list[Any] = field(default_factory=list)
     # For each change in the data or its order: the step `until` which a `config`, its `data` and `detours` held.
     earlier: list[dict[str, Any]] = field(default_factory=list)
+    # For each identity that a source has had: the shards that came with it, so that added ones can be told.
+    shards: dict[str, dict[str, Any]] = field(default_factory=dict)
     extra_tokens: int = 0  # those trained on, less those that today's batch sizes would give
     rollbacks: int = 0
     rolled_back_to: int | None = None

@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxlm.checkpoint.run_folder import read_record
     from jaxlm.data.reading import reading_of
     from jaxlm.data.sampling.batches import TrainingBatches
+    from jaxlm.data.sampling.generations import Generations
     from jaxlm.data.sampling.inspect import as_text, inspect_step
     from jaxlm.data.sampling.sources import open_sources
 
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"{workdir} was trained with components.objective. Name its config file: --config=FILE.")
     with contextlib.chdir(record["started_in"] if Path(record["started_in"]).is_dir() else "."):
         sources = open_sources(config, workdir, reading=reading_of(record))
+        Generations(sources, record["history"].get("shards", {})).restore(record["data"])
         batches = TrainingBatches(sources)
         if batches.identities != record["data"]:
             raise DataError(

@@ -85,7 +85,8 @@ def report_start(plan: RunPlan, start: int, recorder: Recorder) -> None:
         recorder.event(start, "damaged_checkpoint", message, logging.WARNING, checkpoint=step, fault=fault)
     if plan.changes:
         message = f"Resuming from the checkpoint of step {start:,}."
-        recorder.event(start, "resume", message, changes=[*plan.changes.texts.values(), *plan.component_changes])
+        changes = [*plan.changes.texts.values(), *plan.changes.added, *plan.component_changes]
+        recorder.event(start, "resume", message, changes=changes)
     check_devices(plan, start, recorder)
 
 

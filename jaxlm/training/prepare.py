@@ -30,6 +30,7 @@ from jaxlm.data.formats.builtin import copy_builtin
 from jaxlm.data.reading import CURRENT, reading_of
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
+from jaxlm.data.sampling.generations import Generations
 from jaxlm.data.sampling.sources import Sources, open_sources
 from jaxlm.ops.grouped.check import check_grouped_matmul
 from jaxlm.parallel.mesh import HostRows
@@ -78,6 +79,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
         peers.first(lambda: copy_builtin(workdir))
     chooses_micro_batch = config.train.micro_batch is None
+    counts_epochs = config.train.steps is None
     config = complete_config(on_devices(config, len(devices)), workdir, reading)
     if checkpoint and chooses_micro_batch:
         config = keep_micro_batch(config, checkpoint, hardware)
@@ -97,12 +99,14 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     init_from = None if checkpoint else open_init_from(config, peers)
     generation = dict(init_from.generation) if init_from else (checkpoint or {}).get("generation", {})
     sources = open_sources(config, workdir, reading=reading)
+    shards = changes.find_added_shards(sources, counts_epochs) if changes else Generations(sources, {})
     batches = TrainingBatches(sources)
     evaluation = open_evaluation(sources, generation)
     check_watched_metrics(step_plan.config, evaluation)
     check_same_data(batches, evaluation, peers)
 
     history = changes.continued_history(batches) if changes else History(peers.first(lambda: uuid.uuid4().hex))
+    history.shards = shards.record(batches.identities)
     if component_changes and component_changes.lifts_stop_by_hook(hooks):
         history.ended = None
     run_state = RunState(checkpoint, history, batches)

@@ -19,6 +19,8 @@ from jaxlm.config.schema import Config
 from jaxlm.config.schema.implications import reorders_samples, resume_kind
 from jaxlm.config.sources import key_of, training_sources
 from jaxlm.data.sampling.batches import TrainingBatches
+from jaxlm.data.sampling.generations import Generations
+from jaxlm.data.sampling.sources import Sources
 
 MOST_KEYS_NAMED = 12
 
@@ -41,6 +43,7 @@ class Changes:
         self.texts = {key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in keys}
         self.begun = sum(phase.start < self.step for phase in phases(self.in_force))
         self.kinds = {key: self.kind_of(key) for key in keys}
+        self.generations: Generations | None = None
 
     def kind_of(self, key: str) -> str:
         config = self.config
@@ -160,14 +163,46 @@ class Changes:
         stages = begun + config.stages[len(begun) :]
         return resolve(replace(config, optimizer=optimizer, schedule=schedule, stages=stages, train=train))
 
+    def find_added_shards(self, sources: Sources, counts_epochs: bool) -> Generations:
+        """Splits the sources into the generations that the checkpoint knows, and one more for any new shards."""
+        history = History(**self.stored["history"])
+        used = self.stored["used"]
+        left = {name: key for era in history.earlier for name, key in era["data"].items() if key in used}
+        obstacle = None
+        if counts_epochs and "train.samples" in self.texts:
+            length = f"samples={self.before.train.samples}" if self.before.train.samples else "steps=N"
+            obstacle = (
+                f"With added shards, train.epochs gives the run another length. To add them, set train.{length} "
+                "in its place."
+            )
+        self.generations = Generations(sources, history.shards)
+        self.generations.resume(left | self.stored["data"], used, obstacle)
+        return self.generations
+
+    @property
+    def added(self) -> list[str]:
+        """What each source that has grown has gained."""
+        return list(self.generations.added.values()) if self.generations else []
+
+    def successor(self, identity: str, identities: Mapping[str, str]) -> str:
+        """What the source that had that identity at the checkpoint has now, if it has only gained shards."""
+        name = self.generations.renamed.get(identity) if self.generations else None
+        return identities[name] if name else identity
+
+    def by_successor(self, used: Mapping[str, int], identities: Mapping[str, str]) -> dict[str, int]:
+        return {self.successor(identity, identities): count for identity, count in used.items()}
+
     def check_data(self, identities: Mapping[str, str]) -> None:
         """By the tokens that the files give, whatever their names and places."""
-        used = self.stored["used"]
-        lost = [name for name, key in self.stored["data"].items() if used.get(key) and key not in identities.values()]
+        used = self.by_successor(self.stored["used"], identities)
+        stored = {name: self.successor(identity, identities) for name, identity in self.stored["data"].items()}
+        lost = [name for name, key in stored.items() if used.get(key) and key not in identities.values()]
+        reason = ""
         if lost:
             change = f"on other tokens than its source {lost[0]} now has"
             effect = "the new data, from its start"
-        elif self.has_traded_weights(identities):
+            reason = self.generations.explain(lost[0]) if self.generations else ""
+        elif self.has_traded_weights(identities, stored):
             change = "with other weights for its sources' tokens"
             effect = "the new mixture"
         else:
@@ -178,11 +213,11 @@ class Changes:
             cause = self.describe(causes) or "the files have changed"
             raise DataError(
                 f"{self.workdir} was trained {change}: {cause}. Restore that to resume, or give another --workdir. "
-                f"To go on with {effect}, add --config.resume.accept={words}."
+                f"To go on with {effect}, add --config.resume.accept={words}. {reason}".strip()
             )
         log.warning(f"The run was trained {change}, and goes on with {effect}.")
 
-    def has_traded_weights(self, identities: Mapping[str, str]) -> bool:
+    def has_traded_weights(self, identities: Mapping[str, str], stored: Mapping[str, str]) -> bool:
         """Whether the same weights now fall on other sources, as when two paths change places."""
 
         def weights(config: Config, identities: Mapping[str, str]) -> dict[str, float]:
@@ -190,7 +225,7 @@ class Changes:
             sources = phases(config)[: max(self.begun, 1)][-1].sources
             return {identities[names[key_of(source)]]: source.weight for source in sources}
 
-        old = weights(self.in_force, self.stored["data"])
+        old = weights(self.in_force, stored)
         new = weights(self.config, identities)
         return old != new and old.keys() == new.keys() and list(old.values()) == list(new.values())
 
@@ -198,12 +233,15 @@ class Changes:
         """Each source goes on from its first unread sample, and `batches` is led that way."""
         history = History(**self.stored["history"])
         self.check_data(batches.identities)
+        used = self.by_successor(self.stored["used"], batches.identities)
+        detours = history.detours
+        history.detours = [[step, self.by_successor(counts, batches.identities)] for step, counts in detours]
         batches.follow(history.detours)
         altered = [key for key in self.of_kind("alters", "schedule") if reorders_samples(key)]
-        if altered or batches.used(self.step) != self.stored["used"]:
-            era = dict(until=self.step, config=self.stored["config"], data=self.stored["data"], detours=history.detours)
+        if altered or batches.used(self.step) != used:
+            era = dict(until=self.step, config=self.stored["config"], data=self.stored["data"], detours=detours)
             history.earlier = [*history.earlier, era]
-            history.detours = [[self.step, self.stored["used"]]]
+            history.detours = [[self.step, used]]
             batches.follow(history.detours)
         history.extra_tokens += self.samples_so_far(self.in_force) * self.in_force.data.seq_len
         history.extra_tokens -= self.samples_so_far(batches.config) * batches.config.data.seq_len
@@ -223,6 +261,8 @@ class Changes:
         for key, kind in self.kinds.items():
             if kind != "silent":
                 log.warning(f"Since the checkpoint, {self.texts[key]}.")
+        for text in self.added:
+            log.warning(f"Since the checkpoint, {text}. The new samples join the rest of this epoch.")
         if followed != self.config:
             schedule = followed.schedule
             end = schedule.decay_until

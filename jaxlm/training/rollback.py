@@ -82,6 +82,7 @@ def history_after_rollback(plan: RunPlan, run_state: RunState, fault: Fault, sav
     history = dataclasses.replace(
         History(**checkpoint["history"]) if checkpoint else History(now.run),
         earlier=now.earlier,
+        shards=now.shards,
         extra_tokens=now.extra_tokens,
         returns=now.returns,
         pinned=now.pinned,

@@ -16,6 +16,7 @@ from jaxlm.config.schema import Config
 from jaxlm.config.sources import key_of, training_sources
 from jaxlm.data.sampling import mixing
 from jaxlm.data.sampling.examples import Examples, RandomExamples
+from jaxlm.data.sampling.growth import Grown, GrownStream
 from jaxlm.data.sampling.replay import Replay
 from jaxlm.data.sampling.samples import Sample, Samples, Synthetic, Windows
 from jaxlm.data.sampling.sources import Sources
@@ -39,7 +40,7 @@ def stack(samples: Sequence[Sample], rows: int, like: Sample | None = None) -> H
 
 
 def identity_of(samples: Samples) -> str:
-    if isinstance(samples, Examples):
+    if isinstance(samples, Examples | Grown):
         return samples.identity()
     corpus = getattr(samples, "corpus", None)
     return corpus.identity() if corpus else "synthetic"
@@ -113,6 +114,8 @@ class TrainingBatches:
 
         data = self.config.data
         train = self.config.train
+        if isinstance(samples, Grown):
+            return GrownStream(samples, train.seed if data.shuffle else None)
         if data.order != "jaxlm":
             if not isinstance(samples, Windows):
                 raise ConfigError(
@@ -127,6 +130,11 @@ class TrainingBatches:
             # Grain adds the epoch to the seed. Hashing it keeps seed 1 from repeating the second epoch of seed 0.
             dataset = dataset.shuffle(int(np.random.SeedSequence(train.seed).generate_state(1)[0]))
         return dataset.repeat()
+
+    def epoch(self, name: str, number: int) -> int:
+        """Of that source's sample."""
+        stream = self.streams[name]
+        return stream.epoch(number) if isinstance(stream, GrownStream) else number // len(self.samples[name])
 
     def sample(self, place: tuple[str, int]) -> Sample:
         """The stream of an encoder's source holds indices, and each example is drawn afresh."""

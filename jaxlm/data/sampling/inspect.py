@@ -57,7 +57,7 @@ def inspect_step(batches: TrainingBatches, step: int, tokenizer: Tokenizer | Non
             "source": name,
             "path": paths[name],
             "sample": number,
-            "epoch": number // len(batches.samples[name]),
+            "epoch": batches.epoch(name, number),
             "spans": example_spans(batches, batch, row, (name, number), tokenizer)
             if isinstance(batches.samples[name], Examples)
             else spans(batch, row, tokenizer),

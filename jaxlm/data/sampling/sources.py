@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from jaxlm.data.formats import builtin
 from jaxlm.data.formats.names import holds_tokens, is_flat
 from jaxlm.data.reading import CURRENT, Reading
 from jaxlm.data.sampling.examples import Examples, RandomExamples
+from jaxlm.data.sampling.growth import Generation, Grown
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some
 from jaxlm.data.store.cache import open_cached
@@ -33,6 +35,10 @@ NEED_DOCUMENT_ENDS = ("isolate_documents", "reset_positions", "mask_eod_loss")
 SUGGESTED_TOKENIZERS = {128_256: "marin-community/marin-tokenizer", 50_304: "allenai/OLMo-1B-hf"}
 
 
+def cut_into_samples(corpus: Corpus, form: Form, keep_remainder: bool = False) -> Windows | PackedConversations:
+    return PackedConversations(corpus, form) if corpus.is_chat else Windows(corpus, form, keep_remainder)
+
+
 class Sources:
     """A run's corpora, each opened once. `max_bytes` limits the raw text that may be tokenized for them."""
 
@@ -45,6 +51,7 @@ class Sources:
         self.reading = reading
         self.found: dict[tuple[str, bool], list[Path]] = {}  # by path, and by whether it is named for evaluation
         self.corpora: dict[tuple[tuple[str, str | None], bool], Corpus] = {}
+        self.added: dict[tuple[str, str | None], Sequence[Generation]] = {}  # to a training source, since the run began
 
     def config_tokenizer(self) -> Tokenizer | None:
         name = self.config.data.tokenizer or ("bytes" if uses_builtin(self.config) else None)
@@ -205,8 +212,15 @@ class Sources:
             return data.split or builtin.SPLIT
         return None if data.eval or data.eval_sets or source.name in own_eval else data.split
 
+    def divide(self, source: Source, generations: Sequence[Generation]) -> None:
+        """The first stands for the source from now on, so that `data.split` holds out what it always did."""
+        self.corpora[key_of(source), False] = generations[0].corpus
+        self.added[key_of(source)] = generations[1:]
+
     def part(self, source: Source, held_out: bool) -> Corpus:
-        corpus = self.corpus(source)
+        return self.part_of(source, self.corpus(source), held_out)
+
+    def part_of(self, source: Source, corpus: Corpus, held_out: bool) -> Corpus:
         split = self.split_of(source)
         return corpus.split(split, self.config.data.order)[held_out] if split else corpus
 
@@ -216,11 +230,13 @@ class Sources:
             return Synthetic(self.form(None), (self.config.train.seed, held_out), count)
         corpus = self.part(source, held_out)
         form = self.form(self.corpus(source))
-        samples = (
-            PackedConversations(corpus, form) if corpus.is_chat else Windows(corpus, form, keep_remainder=held_out)
-        )
+        samples = cut_into_samples(corpus, form, keep_remainder=held_out)
         check_some(corpus, form)
-        return samples
+        added = () if held_out else self.added.get(key_of(source))
+        if not (added and samples):
+            return samples
+        check_some(Corpus.whole(source.path, [shard for each in added for shard in each.corpus.shards]), form)
+        return Grown([samples, *(cut_into_samples(each.corpus, form) for each in added)], added)
 
     def training(self, source: Source) -> Samples:
         samples = self.samples(source, held_out=False)

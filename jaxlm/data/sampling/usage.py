@@ -4,21 +4,26 @@ from typing import Any
 
 from jaxlm.config.schema import Source
 from jaxlm.data.sampling.examples import Examples, RandomExamples
+from jaxlm.data.sampling.growth import Grown
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Samples, Windows
 
 
 def usage_of(source: Source, samples: Samples | None, used: int) -> dict[str, Any]:
     usage: dict[str, Any] = {"name": source.name, "path": source.path, "samples": used}
-    if isinstance(samples, Windows | PackedConversations):
-        usage.update(tokens=len(samples.corpus), epochs=used / len(samples))
-        manifests = [shard.manifest for shard in samples.corpus.shards if shard.manifest.get("skipped")]
+    if isinstance(samples, Windows | PackedConversations | Grown):
+        parts = samples.parts if isinstance(samples, Grown) else [samples]
+        usage.update(tokens=sum(len(part.corpus) for part in parts), epochs=used / len(samples))
+        manifests = [shard.manifest for part in parts for shard in part.corpus.shards if shard.manifest.get("skipped")]
         if manifests:
             usage.update(
                 skipped=sum(manifest["skipped"] for manifest in manifests), first_skipped=manifests[0]["first_skipped"]
             )
-    if isinstance(samples, PackedConversations):
-        usage.update(conversations=samples.total, cut=samples.cut, dropped=samples.dropped)
+        packed = [part for part in parts if isinstance(part, PackedConversations)]
+        if packed:
+            usage["conversations"] = sum(part.total for part in packed)
+            usage["cut"] = sum(part.cut for part in packed)
+            usage["dropped"] = sum(part.dropped for part in packed)
     if isinstance(samples, Examples) and not isinstance(samples, RandomExamples):
         usage.update(examples=len(samples), epochs=used / len(samples), remark=samples.remark)
     return usage
