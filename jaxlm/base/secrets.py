@@ -1,8 +1,13 @@
 """Keeps keys and passwords out of what leaves the run folder."""
 
+import os
 import re
 from typing import Any
 
+from jaxlm.base.errors import ConfigError
+
+URL = re.compile(r"([A-Za-z][\w+.-]+)://")
+HUB_CHOICE = re.compile(r"\?(subset|split)=[^&]*(&(subset|split)=[^&]*)?$")
 # The user and password of a URL, and a value that is named as a secret.
 SECRET = re.compile(
     r"(?i)(?<=://)[^/@\s]+(?=@)|(?:(?<=token=)|(?<=key=)|(?<=secret=)|(?<=password=)|(?<=sig=)|(?<=signature=))[^&\s]+"
@@ -15,3 +20,26 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, list):
         return [without_secrets(each) for each in value]
     return SECRET.sub("***", value) if isinstance(value, str) else value
+
+
+def without_keys(text: str) -> str:
+    for name, value in os.environ.items():
+        if re.search("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL|CONNECTION_STRING", name.upper()) and len(value) > 3:
+            text = text.replace(value, "***")
+    return re.sub(r"(?<=://)[^/\s]*@|\?[^\s\"']+", "", text)
+
+
+def check_plain_url(path: str, subject: str) -> None:
+    """A path that is no URL passes. The message leaves the URL out."""
+    url = URL.search(path)
+    if url is None:
+        return
+    rest = HUB_CHOICE.sub("", path[url.end() :]) if url[1] == "hf" else path[url.end() :]
+    is_web = url[1].lower() in ("http", "https")
+    has_user = "@" in rest.partition("/")[0] if is_web else re.match(r"[^/@]*:[^@]*@", rest)
+    if has_user or re.search(r"\?.*=", rest) or "::" in path[: url.start()]:
+        raise ConfigError(
+            f"{subject} must be a plain URL, with no password and no ?KEY=VALUE, since it is written to logs and to "
+            "the run folder. Give keys and options in the environment: AWS_ACCESS_KEY_ID, AWS_ENDPOINT_URL, HF_TOKEN, "
+            "or ~/.netrc for a web server."
+        )

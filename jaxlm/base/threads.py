@@ -1,10 +1,12 @@
 """Work that may never return."""
 
+import collections
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed
 from typing import TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -21,3 +23,27 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def map_on_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """For work that waits on a network. No more of it begins once some has failed."""
+    if threads == 1:
+        return [function(item) for item in items]
+    results: dict[int, Result] = {}
+    queue = collections.deque(enumerate(items))
+
+    def work() -> None:
+        while True:
+            try:
+                number, item = queue.popleft()
+            except IndexError:
+                return
+            results[number] = function(item)
+
+    workers = [in_background(work) for _ in range(min(threads, len(items)))]
+    try:
+        for worker in as_completed(workers):
+            worker.result()
+    finally:
+        queue.clear()
+    return [results[number] for number in range(len(items))]

@@ -6,6 +6,7 @@ however long it takes, needs no right to write, and leaves nothing for the run t
 
 import contextlib
 import os
+import resource
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,13 +27,20 @@ from jaxlm.checkpoint.integrity import (
     unreadable,
 )
 from jaxlm.cluster.peers import Peers
-from jaxlm.data.store.indexed import allow_open_files
 
 Result = TypeVar("Result")
 
 MOST_TRIES = 10
 
 _verified: set[tuple[object, ...]] = set()
+
+
+def allow_open_files(count: int) -> None:
+    """The usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + 512:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 4 * count + 1024, hard))
 
 
 class Pruned(RunError):

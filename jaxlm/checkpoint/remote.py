@@ -1,8 +1,6 @@
 """The files of a mirror, through fsspec. Each one appears whole or not at all, however its upload ends."""
 
 import contextlib
-import os
-import re
 import shutil
 import threading
 from collections.abc import Callable, Iterator
@@ -14,16 +12,10 @@ import fsspec
 
 from jaxlm.base.errors import ConfigError, RunError
 from jaxlm.base.paths import sync
+from jaxlm.base.secrets import without_keys
 from jaxlm.base.threads import in_background
 from jaxlm.checkpoint.integrity import MANIFEST, Damaged, is_step
 from jaxlm.checkpoint.sharing import OnProgress
-
-
-def without_keys(text: str) -> str:
-    for name, value in os.environ.items():
-        if re.search("KEY|SECRET|TOKEN|PASSWORD|CREDENTIAL|CONNECTION_STRING", name.upper()) and len(value) > 3:
-            text = text.replace(value, "***")
-    return re.sub(r"(?<=://)[^/\s]*@|\?[^\s\"']+", "", text)
 
 
 class DaemonThreads(ThreadPoolExecutor):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxlm.base.errors import ConfigError
+from jaxlm.base.secrets import check_plain_url
 from jaxlm.config.schema import Config, DataConfig, Source, Stage, StageData
 
 MAIN = "train"  # the name of `data.train` as a source
@@ -54,7 +55,20 @@ def uses_builtin(config: Config) -> bool:
     return any(source.path == "builtin" for source in (*training_sources(config), *eval_sources(config)))
 
 
+def check_urls(config: Config) -> None:
+    """Before any message can quote one."""
+    parts = {"data": config.data, **{f"stages.{i}.data": stage.data for i, stage in enumerate(config.stages)}}
+    for name, part in parts.items():
+        for key, value in vars(part).items():
+            if key in ("train", "eval"):
+                check_plain_url(value or "", f"{name}.{key}")
+            for i, source in enumerate(value if key in ("mixture", "eval_sets") else ()):
+                check_plain_url(source.path, f"{name}.{key}.{i}.path")
+    check_plain_url(config.data.cloze.titles or "", "data.cloze.titles")
+
+
 def check_sources(config: Config) -> None:
+    check_urls(config)
     data = config.data
     rivals = {
         "data.train and data.mixture": data.train != "builtin" and data.mixture,

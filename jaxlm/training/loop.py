@@ -15,6 +15,7 @@ from jaxlm.checkpoint.run_folder import lock_run_folder
 from jaxlm.cluster.peers import Peers
 from jaxlm.cluster.watchdog import Watchdog
 from jaxlm.config.schema import Config
+from jaxlm.data.remote.retries import waiting_unless
 from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.console import show_messages
 from jaxlm.monitor.signals import StopRequests
@@ -98,7 +99,7 @@ def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled, watc
     with watchdog.strict():
         user_hooks.on_start()
     try:
-        with watchdog.strict():
+        with watchdog.strict(), waiting_unless(lambda: bool(context.control.signals.received)):
             step, state = take_steps_with_rollbacks(context, train_step, make_hooks(context, user_hooks))
     except Exception:
         if plan.peers.count == 1:  # with more, the others may never do their part of the save

@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.data.formats.files import find_files
-from jaxlm.data.store.flat import open_tokens
+from jaxlm.data.store.opening import open_shards
 from jaxlm.main import run_command
 from tests.helpers import stream, text_config, tiny, write_pair
 
@@ -35,7 +35,7 @@ def npy(array):
 
 def opened(file, content, vocab_size=None):
     file.write_bytes(content)
-    return open_tokens(*find_files(str(file)), vocab_size)
+    return open_shards(find_files(str(file)), vocab_size)[0]
 
 
 def bare_config(source, **data):
@@ -96,7 +96,7 @@ def test_a_terabyte_opens_at_once(tmp_path):
         file.write(ids.tobytes())
         file.seek(2**40, os.SEEK_SET)
         file.write(ids.tobytes())
-    shard = open_tokens(tmp_path / "a.bin")
+    shard = open_shards([tmp_path / "a.bin"])[0]
     assert len(shard.tokens) == 2**39 + len(ids)
     np.testing.assert_array_equal(shard.tokens[2**39 :], ids)
 

@@ -1,6 +1,7 @@
 """Finds the files that a user means by a file, a folder, a glob or the prefix of a `.bin/.idx` pair."""
 
 import collections
+import contextlib
 import fnmatch
 import glob
 import itertools
@@ -13,16 +14,20 @@ from jaxlm.base.log import warn_once
 from jaxlm.data.formats.names import (
     DATA_SUFFIXES,
     LAST_RESORTS,
+    MANIFEST,
     SIDE_FILE,
     holds_tokens,
     is_index,
     is_leftover,
+    is_manifest,
     rank_of,
     unpacked,
 )
 from jaxlm.data.formats.splits import PREFERRED, splits_in, warn_if_held_out
+from jaxlm.data.remote.path import RemotePath, data_path
 from jaxlm.data.store.cache import content_hash
 from jaxlm.data.store.indexed import COMPANIONS, NOTE, SUMS, beside
+from jaxlm.data.store.manifest import PLAN, UNFINISHED, folder_of
 
 Reasons = dict[Path, str | None]  # why each file is left out, or None if it is taken
 MEGATRON_ENDINGS = ("_document", "_sentence")  # of the prefixes that its preprocess_data.py writes
@@ -42,6 +47,9 @@ def leads_back_up(folder: Path) -> bool:
 
 def walk(folder: Path) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its files' names, without hidden folders and links that lead back up."""
+    if isinstance(folder, RemotePath):
+        yield from ((inner, inner.folders_and_files()[1]) for inner in folder.folders_below())
+        return
     for parent, inner, names in os.walk(folder, onerror=raise_if_transient, followlinks=True):
         inner[:] = [name for name in inner if not (name.startswith(".") or leads_back_up(Path(parent, name)))]
         yield Path(parent), names
@@ -59,6 +67,20 @@ def matches_of(folder: Path, pattern: Sequence[str]) -> list[Path]:
         _, inner, files = next(os.walk(folder, onerror=raise_if_transient), ("", [], []))
         names = [name for name in fnmatch.filter([*inner, *files], part) if name[0] != "." or part[0] == "."]
     return [match for name in names for match in matches_of(folder / name, rest)]
+
+
+def glob_matches(path: Path) -> list[Path]:
+    if isinstance(path, RemotePath):
+        return sorted(RemotePath(*path.parts[:2]).matches(path.parts[2:]))
+    return sorted(matches_of(Path(), path.parts))
+
+
+def no_match(spec: str, path: Path) -> DataError:
+    if isinstance(path, RemotePath) and glob.escape(spec) == spec:
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()  # which says if it is denied
+    hint = did_you_mean(path.name, ["builtin", "synthetic", *(other.name for other in path.parent.glob("*"))])
+    return DataError(f"No file matches {spec}.{hint or ' Give a file, a folder, a glob or a .bin/.idx prefix.'}")
 
 
 def identity(file: Path) -> tuple[int, int] | Path:
@@ -89,7 +111,8 @@ def repeats(files: Sequence[Path]) -> Reasons:
 
 
 def choose_in(folder: Path, held_out: bool) -> Reasons:
-    found = [parent / name for parent, names in walk(folder) for name in names if not name.startswith(".")]
+    listed = ((parent, [MANIFEST] if {MANIFEST, PLAN} & {*names} else names) for parent, names in walk(folder))
+    found = [parent / name for parent, names in listed for name in names if not name.startswith(".")]
     reasons: Reasons = {}
     for file in sorted(index_if_paired(file) for file in found if not is_leftover(file)):
         unknown = "files of no known kind" if rank_of(file) is None else None
@@ -108,10 +131,12 @@ def choose_in(folder: Path, held_out: bool) -> Reasons:
 
 def taken_files(spec: str, reasons: Reasons) -> list[Path]:
     """Those that have no reason to be left out, each once. It says which, unless that is plainly all of them."""
+    listing = {file.parent for file in reasons if is_manifest(file)}  # a manifest stands for its whole folder
+    reasons = {file: why for file, why in reasons.items() if is_manifest(file) or file.parent not in listing}
     reasons = reasons | repeats([file for file, reason in reasons.items() if not reason])
     groups = collections.defaultdict(list)
     for file, reason in reasons.items():
-        groups[reason].append(str(file).removeprefix(f"{Path(spec).expanduser()}/"))
+        groups[reason].append(str(file).removeprefix(f"{data_path(spec)}/"))
     names = groups.pop(None, [])
     left = "".join(f" Left out {reason}, such as {some(files, 4)}." for reason, files in groups.items())
     if not names:
@@ -122,10 +147,17 @@ def taken_files(spec: str, reasons: Reasons) -> list[Path]:
     return [file for file, reason in reasons.items() if not reason]
 
 
+def can_be_prefix(path: Path) -> bool:
+    """A bucket cannot, since no file stands beside it."""
+    return len(path.parts) > 2 if isinstance(path, RemotePath) else bool(path.name)
+
+
 def find_files(spec: str, held_out: bool = False) -> list[Path]:
     """In a fixed order, a pair as its `.idx`. A folder gives its training split, or its validation split."""
-    path = Path(spec).expanduser()
-    may_be_prefix = path.name and not (path.is_file() or spec.endswith("/"))
+    path = data_path(spec)
+    may_be_prefix = can_be_prefix(path) and not (path.is_file() or spec.endswith("/"))
+    if may_be_prefix and any((folder_of(path) / name).exists() for name in (MANIFEST, PLAN)):
+        return [folder_of(path) / MANIFEST]
     if may_be_prefix and any(beside(path, suffix).is_file() for suffix in (".idx", ".bin")):
         if path.is_dir() and None in choose_in(path, held_out).values():
             raise DataError(f"{spec} is both a folder and the prefix of a .bin/.idx pair. Write {spec}/ or {spec}.idx.")
@@ -134,10 +166,9 @@ def find_files(spec: str, held_out: bool = False) -> list[Path]:
         return [index_if_paired(path)]
     if path.exists() and not path.is_dir():
         raise DataError(f"{spec} is a pipe or a device, which cannot be read twice. Save it as a file.")
-    matches = [path] if path.exists() else sorted(matches_of(Path(), path.parts))
+    matches = [path] if path.exists() else glob_matches(path)
     if not matches:
-        hint = did_you_mean(path.name, ["builtin", "synthetic", *(other.name for other in path.parent.glob("*"))])
-        raise DataError(f"No file matches {spec}.{hint or ' Give a file, a folder, a glob or a .bin/.idx prefix.'}")
+        raise no_match(spec, path)
     reasons: Reasons = {}
     for match in matches:
         if match.is_dir():
@@ -172,6 +203,8 @@ def check_one_kind(spec: str, files: Sequence[Path]) -> None:
 
 def index_if_paired(file: Path) -> Path:
     """A tokenized pair goes by its `.idx`, whichever of its files was named."""
+    if file.name in (PLAN, UNFINISHED):
+        return file.with_name(MANIFEST)
     for suffix in COMPANIONS:
         if file.name.lower().endswith(suffix):
             prefix = file.with_name(file.name[: -len(suffix)] or file.name)

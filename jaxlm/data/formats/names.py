@@ -6,6 +6,7 @@ from pathlib import Path
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
+MANIFEST = "jaxlm-shards.json"  # of the folder that `jaxlm prepare --shard` writes
 FLAT_SUFFIXES = (".bin", ".npy")
 # These often stand beside the data, with labels or offsets. A folder gives the first kind, if it has nothing else.
 LAST_RESORTS = ((".npy",),)
@@ -51,14 +52,18 @@ def is_index(file: Path) -> bool:
     return file.suffix.lower() == ".idx"
 
 
+def is_manifest(file: Path) -> bool:
+    return file.name == MANIFEST
+
+
 def is_flat(file: Path) -> bool:
     """Of a file that `find_files` gave, where a `.bin` has no index."""
     return file.suffix.lower() in FLAT_SUFFIXES
 
 
 def holds_tokens(file: Path) -> bool:
-    """Whether it is read in place, by `open_tokens`."""
-    return is_index(file) or is_flat(file)
+    """Whether it is read in place, by `open_shards`."""
+    return is_index(file) or is_flat(file) or is_manifest(file)
 
 
 def is_leftover(file: Path) -> bool:

@@ -68,7 +68,7 @@ def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
 
 
 def warn_if_held_out(spec: str, files: Sequence[Path]) -> None:
-    folder = Path(os.path.commonpath([file.parent for file in files]))
+    folder = type(files[0])(os.path.commonpath([file.parent for file in files]))
     splits = splits_by_name(folder, files)
     names = [os.path.relpath(file, folder) for file in files if splits[file] not in ("train", None)]
     if 0 < len(names) < len(files):

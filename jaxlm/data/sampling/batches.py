@@ -4,17 +4,19 @@ import bisect
 import collections
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.base.errors import ConfigError
+from jaxlm.base.threads import map_on_threads
 from jaxlm.config.batch_sizes import batch_sizes
 from jaxlm.config.resolve import phases
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import key_of, training_sources
 from jaxlm.data.sampling import mixing
+from jaxlm.data.sampling.ahead import THREADS_FOR_A_BATCH, ReadAhead, is_remote
 from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.growth import Grown, GrownStream
 from jaxlm.data.sampling.replay import Replay
@@ -46,9 +48,11 @@ def identity_of(samples: Samples) -> str:
     return corpus.identity() if corpus else "synthetic"
 
 
-def read_each(read: Callable[[Any], Sample], items: Sequence[Any], is_slow: bool) -> list[Sample]:
+def read_each(read: Callable[[Any], Sample], items: Sequence[Any], sources: Collection[Samples]) -> list[Sample]:
     """Slow samples go to Grain's workers. Those are threads, since decoding an image releases Python's lock."""
-    if not (is_slow and items):
+    if any(map(is_remote, sources)):
+        return map_on_threads(read, items, THREADS_FOR_A_BATCH)
+    if not (items and any(getattr(samples, "is_slow", False) for samples in sources)):
         return [read(item) for item in items]
     import grain
 
@@ -149,8 +153,7 @@ class TrainingBatches:
         """The batch that is used after `step` steps, or those of its rows, in rising order."""
         rows = range(self.config.train.global_batch) if rows is None else rows
         places = self.schedule.rows(step)
-        is_slow = any(getattr(samples, "is_slow", False) for samples in self.samples.values())
-        samples = read_each(self.sample, [places[row] for row in rows if row < len(places)], is_slow)
+        samples = read_each(self.sample, [places[row] for row in rows if row < len(places)], self.samples.values())
         batch = stack(samples, len(rows), like=None if samples else self.samples[places[0][0]][0])
         if self.config.train.loss_average == "sample":
             batch["weights"] /= np.maximum(batch["weights"].sum(axis=1, keepdims=True), 1)
@@ -162,7 +165,12 @@ class TrainingBatches:
         """The batches of those steps, read and placed on the devices by a thread that runs ahead."""
         import grain
 
-        batches = grain.MapDataset.range(start, stop).map(lambda step: place(self.batch(step, rows)))
+        def read(step: int) -> HostBatch:
+            return self.batch(step, rows)
+
+        count = self.config.train.global_batch if rows is None else len(rows)
+        source = ReadAhead(read, stop, count) if any(map(is_remote, self.samples.values())) else read
+        batches = grain.MapDataset.range(start, stop).map(lambda step: place(source(step)))
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=PREFETCHED))
 
     @functools.cached_property

@@ -22,8 +22,7 @@ class HeldOutBatches:
     def __iter__(self) -> Iterator[HostBatch]:
         for start in range(0, len(self.indices), self.size):
             indices = self.indices[start : start + self.size]
-            is_slow = getattr(self.samples, "is_slow", False)
-            yield stack(read_each(self.samples.__getitem__, indices, is_slow), self.size)
+            yield stack(read_each(self.samples.__getitem__, indices, [self.samples]), self.size)
 
     def count_bytes(self, batch: HostBatch) -> int:
         """The bytes of text that the targets stand for; 0 without a tokenizer."""

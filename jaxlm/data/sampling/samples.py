@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxlm.base.errors import DataError
+from jaxlm.base.threads import map_on_threads
 from jaxlm.config.schema import DataConfig
 from jaxlm.data.store.corpus import Corpus
 
@@ -14,6 +15,7 @@ Sample = dict[str, np.ndarray]
 Spans = Sequence[tuple[int, int]]  # starts and counts of tokens
 
 SAMPLES_CHECKED_FIRST = 256
+REMOTE_SAMPLES_CHECKED_FIRST = 8
 
 
 class Samples(Protocol):
@@ -84,8 +86,9 @@ def check_some(corpus: Corpus, form: Form) -> None:
     """Finds most bad ids before the run starts. Each batch is checked again as it is read."""
     length = form.data.seq_len
     windows = -(-len(corpus) // length)
-    for index in sorted({*spread(windows, SAMPLES_CHECKED_FIRST), windows - 1} - {-1}):
-        form.checked(corpus, index * length, length)
+    count = REMOTE_SAMPLES_CHECKED_FIRST if corpus.is_remote else SAMPLES_CHECKED_FIRST
+    indices = sorted({*spread(windows, count), windows - 1} - {-1})
+    map_on_threads(lambda index: form.checked(corpus, index * length, length), indices, count * corpus.is_remote or 1)
 
 
 def text_sample(corpus: Corpus, spans: Spans, form: Form) -> Sample:
@@ -95,7 +98,7 @@ def text_sample(corpus: Corpus, spans: Spans, form: Form) -> Sample:
     weights = np.ones(len(tokens) - 1, np.float32)
     ends = None
     if data.isolate_documents or data.reset_positions or data.mask_eod_loss:
-        by_index = np.concatenate([corpus.document_ends(*span) for span in spans])[:-1]
+        by_index = np.concatenate([corpus.document_ends(*span, form.eod) for span in spans])[:-1]
         by_token = by_index if form.eod is None else tokens[:-1] == form.eod
         ends = by_index | by_token
         weights[by_token & data.mask_eod_loss] = 0

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import itertools
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,14 +19,15 @@ from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, training_s
 from jaxlm.data.formats import builtin
 from jaxlm.data.formats.names import holds_tokens, is_flat
 from jaxlm.data.reading import CURRENT, Reading
+from jaxlm.data.remote.store import forget_listings
 from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.growth import Generation, Grown
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some
 from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
-from jaxlm.data.store.flat import open_tokens
-from jaxlm.data.store.indexed import Shard, allow_open_files, read_manifest
+from jaxlm.data.store.indexed import Shard
+from jaxlm.data.store.opening import note_on, open_shards
 from jaxlm.data.tokenize.notices import notices_in, summed
 from jaxlm.data.tokenize.tokenizer import Tokenizer, vocab_fingerprints
 
@@ -45,6 +47,7 @@ class Sources:
     def __init__(
         self, config: Config, workdir: Path | None = None, max_bytes: int | None = None, reading: Reading = CURRENT
     ) -> None:
+        forget_listings()
         self.config = config
         self.workdir = workdir
         self.max_bytes = max_bytes
@@ -71,7 +74,7 @@ class Sources:
         source = training_sources(config)[0]
         size = tokenizer.vocab_size if tokenizer else None
         if size is None and source.path != "synthetic":
-            size = read_manifest(self.files(source)[0].with_suffix("")).get("vocab_size")
+            size = note_on(self.files(source)[0]).get("vocab_size")
         if size is None:
             raise ConfigError(
                 "model.vocab_size is None, and there is no data.tokenizer to take it from. Set data.tokenizer to bytes "
@@ -144,10 +147,8 @@ class Sources:
         if key not in self.corpora:
             files = self.files(source)
             data = self.config.data
-            allow_open_files(4 * (len(files) + sum(len(corpus.shards) for corpus in self.corpora.values())))
             if holds_tokens(files[0]):
-                only_to_count = self.max_bytes is not None
-                shards = [open_tokens(file, self.vocab_size(), only_to_count) for file in files]
+                shards = open_shards(files, self.vocab_size(), only_to_count=self.max_bytes is not None)
                 if data.chat_template and shards[0].mask is not None:
                     warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:
@@ -168,7 +169,8 @@ class Sources:
             raise DataError(
                 f"{source.path} holds both conversations and plain text. Give each as a source in data.mixture."
             )
-        noted = [s for s in (*shards, *(s for corpus in self.corpora.values() for s in corpus.shards)) if s.manifest]
+        earlier = (shard for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest)
+        noted = [shard for shard in (*shards, *itertools.islice(earlier, 1)) if shard.manifest]
         tokenizer = self.config_tokenizer()
         for shard in noted:
             made_by = f"{shard.prefix}.bin was made by another tokenizer ({shard.manifest['tokenizer']})"

@@ -6,9 +6,7 @@ A file's checksums are its running CRC-32 at the start and after each block. So 
 """
 
 import bisect
-import os
 import struct
-import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,36 +15,44 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxlm.base.errors import DataError
-from jaxlm.data.formats.decoding import blaming
+from jaxlm.data.remote.path import RemotePath
+from jaxlm.data.remote.ranges import RemoteBytes
+from jaxlm.data.store.descriptors import LocalBytes
 
 BLOCK = 4096  # bytes; the system reads no less anyway
 CHECKSUM = struct.Struct("<I")
 CHUNK = 2**22  # bytes at a time, when a whole file is read
 PAGE = 256  # entries that are read together when one of them is asked for
+TABLES = (".idx", ".sums")
 COPY_OR_PREPARE = "Copy it again, or run jaxlm prepare again with --overwrite."
 
 
-class StoredFile:
-    """An open file. It stays the same file when another takes its name."""
+def checksums_size(size: int) -> int:
+    return CHECKSUM.size * (1 - (-size // BLOCK))
 
-    def __init__(self, path: Path) -> None:
+
+class StoredFile:
+    """Given its `status`, it is not touched until it is read."""
+
+    def __init__(self, path: Path, status: Any = None) -> None:
         self.path = path
-        with blaming(path):
-            self.descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self.descriptor)
-            status = os.fstat(self.descriptor)
-        self.size = status.st_size
-        self.modified = status.st_mtime_ns
+        self.source: LocalBytes | RemoteBytes
+        try:
+            if isinstance(path, RemotePath):
+                self.source = RemoteBytes(path, status or path.stat(), path.suffix.lower() in TABLES)
+            else:
+                self.source = LocalBytes(path, status)
+        except OSError as error:
+            raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+        self.size = self.source.status.st_size
+        self.modified = self.source.status.st_mtime_ns
+        self.first_check: Callable[[], None] | None = None  # of the checksums themselves, before any is trusted
         self.checksums: StoredFile | None = None
         self.checksums_at = 0  # where in that file this one's begin
 
-    @property
-    def checksums_size(self) -> int:
-        return CHECKSUM.size * (1 - (-self.size // BLOCK))
-
     def read_unchecked(self, start: int, stop: int) -> bytes:
         try:
-            data = os.pread(self.descriptor, stop - start, start)
+            data = self.source.read(start, stop)
         except OSError as error:
             raise DataError(f"{self.path} cannot be read: {error.strerror}.") from None
         if len(data) == stop - start:
@@ -58,6 +64,9 @@ class StoredFile:
     def read(self, start: int, stop: int) -> memoryview:
         if self.checksums is None:
             return memoryview(self.read_unchecked(start, stop))
+        if check := self.checksums.first_check:
+            check()
+            self.checksums.first_check = None
         first = start // BLOCK
         last = -(-stop // BLOCK)
         begin = first * BLOCK

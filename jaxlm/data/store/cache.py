@@ -17,6 +17,7 @@ from jaxlm.base.errors import DataError, RunError, unless_transient
 from jaxlm.base.paths import cache_folder, write_whole
 from jaxlm.data.formats.decoding import TextFile, blaming
 from jaxlm.data.formats.names import kind_suffix
+from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.store.indexed import SUMS, Shard, beside, read_shard
 from jaxlm.data.store.integrity import (
     Probe,
@@ -45,6 +46,9 @@ def content_hash(file: Path, as_text: bool = False) -> str:
     """With `as_text`, it is the same however the file is compressed and encoded."""
     memo = memo_of(file).with_suffix(".text" if as_text else "")
     _, size, _, changed = stamp(file)
+    is_remote = isinstance(file, RemotePath)
+    if is_remote and changed and not as_text:  # the store's word for it spares a download
+        return digest(stamp(file))
     with contextlib.suppress(OSError):
         remembered = memo.read_bytes()
         if re.fullmatch(rb"[0-9a-f]{64}", remembered):
@@ -55,7 +59,7 @@ def content_hash(file: Path, as_text: bool = False) -> str:
             hasher.update(chunk.encode(errors="surrogateescape"))
     value = hasher.hexdigest()
     # A file written this very moment could be written again with no change in its times.
-    if size >= REMEMBERED_FROM and time.time_ns() - changed > 2e9:
+    if size >= REMEMBERED_FROM and not is_remote and time.time_ns() - changed > 2e9:
         with contextlib.suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
             write_whole(memo, value)
@@ -129,7 +133,8 @@ def open_cached(spec: str, files: Sequence[Path], encoder: Encoder, max_bytes: i
     """With `max_bytes`, larger input is refused unless the work is done already."""
     large = max_bytes is not None and sum(stamp(file)[1] for file in files) > max_bytes
     untokenized = DataError(f"{spec} is not tokenized yet. Train on it once, or run jaxlm prepare.")
-    if large and not all(memo_of(file).exists() for file in files if stamp(file)[1] >= REMEMBERED_FROM):
+    slow_to_hash = (file for file in files if not isinstance(file, RemotePath) and stamp(file)[1] >= REMEMBERED_FROM)
+    if large and not all(memo_of(file).exists() for file in slow_to_hash):
         raise untokenized
     entry = Entry(files, encoder, spec)
     if not large:

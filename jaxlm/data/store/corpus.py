@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxlm.config.resolve import split_shares
+from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.store.indexed import Shard
 
 
@@ -35,6 +36,10 @@ class Corpus:
     def is_chat(self) -> bool:
         return self.shards[0].mask is not None
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.shards[0].prefix, RemotePath)
+
     def identity(self) -> str:
         parts = [self.start, self.stop, *(shard.identity() for shard in self.shards)]
         return hashlib.sha256(str(parts).encode()).hexdigest()[:32]
@@ -52,11 +57,14 @@ class Corpus:
         parts = [getattr(shard, array)[span] for shard, span in self.spans(start, count)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0, np.int32)])
 
-    def document_ends(self, start: int, count: int) -> np.ndarray:
-        """Whether each token is the last of a document, by the index."""
+    def document_ends(self, start: int, count: int, but_for: int | None = None) -> np.ndarray:
+        """Whether each token is the last of a document, by the index. It may leave out ends that are that token."""
         parts = []
         for shard, span in self.spans(start, count):
             ends = np.zeros(span.stop - span.start, bool)
+            parts.append(ends)
+            if but_for is not None and shard.closing_token == but_for:  # which spares a search of the index
+                continue
             size = shard.tokens.itemsize
             sequence = shard.offsets.searchsorted(span.start * size, "right")
             document = int(shard.boundaries.searchsorted(sequence))
@@ -66,7 +74,6 @@ class Corpus:
                     break
                 ends[end - 1 - span.start] = True
                 document += 1
-            parts.append(ends)
         return np.concatenate(parts)
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm.base.errors import DataError
-from jaxlm.data.formats.names import is_flat
 from jaxlm.data.store.arrays import StoredArray, StoredFile
 from jaxlm.data.store.indexed import Shard
-from jaxlm.data.store.integrity import open_prepared
 
 SAMPLE = 2**14  # bytes that tell a file's kind
 LLM_C_HEADER = 1024  # bytes: 256 int32, which are a magic number, a version, the number of tokens, and zeros
@@ -109,8 +107,3 @@ def open_flat(path: Path, vocab_size: int | None) -> Shard:
     lengths: Any = np.array([len(tokens)])
     first: Any = np.zeros(1, np.int64)
     return FlatShard(path.with_suffix(""), tokens, lengths, offsets=first, boundaries=first, mask=None, manifest={})
-
-
-def open_tokens(file: Path, vocab_size: int | None = None, only_to_count: bool = False) -> Shard:
-    """A file for which `holds_tokens` is true: a pair by its `.idx`, or a flat file."""
-    return open_flat(file, vocab_size) if is_flat(file) else open_prepared(file.with_suffix(""), only_to_count)

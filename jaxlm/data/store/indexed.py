@@ -4,13 +4,12 @@ Beside a pair that jaxlm made stand `.jaxlm.json`, a note of the tokenizer and t
 and for conversations `.mask`, with one byte for each token: 1 where it is learnt.
 """
 
-import contextlib
 import hashlib
 import json
-import resource
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +27,7 @@ NOTE = ".jaxlm.json"
 NOTE_FORMAT = 1
 SUMS = ".jaxlm.sums"
 COMPANIONS = (NOTE, SUMS, ".bin", ".mask", ".idx")  # in the order in which they are put in place
+MAX_SEQUENCE = 2**31 - 1  # the index holds lengths as int32
 CHECKED_WHOLE = 2**18  # entries
 CHECKED_RUNS = 16  # a larger index is checked in this many runs of 1,024 entries
 
@@ -38,8 +38,11 @@ def token_type(vocab_size: int) -> np.dtype:
 
 def beside(prefix: Path, suffix: str) -> Path:
     """`with_suffix` would cut a prefix that has a dot in it."""
-    file, capitals = (prefix.with_name(prefix.name + ending) for ending in (suffix, suffix.upper()))
-    return capitals if capitals.exists() and not file.exists() else file
+    file = prefix.with_name(prefix.name + suffix)
+    if file.exists():
+        return file
+    capitals = prefix.with_name(prefix.name + suffix.upper())
+    return capitals if capitals.exists() else file
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,12 @@ class Shard:
     def files(self) -> list[StoredFile]:
         return [array.file for array in (self.tokens, self.lengths, self.mask) if array is not None]
 
+    @property
+    def closing_token(self) -> int | None:
+        """The one that ends every document, where that is known: jaxlm cuts only one that is too long to index."""
+        is_plain = self.manifest.get("reading", 1) > 1 and self.mask is None and len(self.tokens) <= MAX_SEQUENCE
+        return self.manifest["eod"] if is_plain else None
+
     def sequence_start(self, sequence: int) -> int:
         return self.offsets.item(sequence) // self.tokens.itemsize if sequence < len(self.offsets) else len(self.tokens)
 
@@ -74,6 +83,10 @@ class Shard:
         """Tells shards apart wherever they are, by the note's checksum or else by a few runs of their tokens."""
         if "crc32" in self.manifest:
             return f"{len(self.tokens)} {self.documents} {self.manifest['crc32']}"
+        return self.digest_of_runs
+
+    @cached_property
+    def digest_of_runs(self) -> str:
         places = np.linspace(0, max(len(self.tokens) - 1024, 0), 16, dtype=np.int64)
         sample = np.concatenate([self.tokens[place : place + 1024] for place in places]).astype("<i8")
         return hashlib.sha256(sample.tobytes() + str((len(self.tokens), self.documents)).encode()).hexdigest()[:32]
@@ -92,14 +105,6 @@ def write_index(out: IO[bytes], dtype: np.dtype, sequences: int, lengths: Callab
         start = ends[-1]
     for first in range(0, sequences + 1, 2**16):
         out.write(np.arange(first, min(first + 2**16, sequences + 1), dtype="<i8").tobytes())
-
-
-def allow_open_files(count: int) -> None:
-    """A shard holds up to four files open, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count + 512:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 4 * count + 1024, hard))
 
 
 def read_manifest(prefix: Path) -> dict[str, Any]:
@@ -126,8 +131,17 @@ def read_manifest(prefix: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_shard(prefix: Path) -> Shard:
-    """Checks that the files fit together. `integrity.py` adds the checksums."""
+def index_arrays(index: StoredFile, sequences: int, boundaries: int) -> tuple[StoredArray, StoredArray, StoredArray]:
+    """The lengths, the offsets and the document boundaries."""
+    return (
+        StoredArray(index, "<i4", sequences, HEADER.size),
+        StoredArray(index, "<i8", sequences, HEADER.size + 4 * sequences),
+        StoredArray(index, "<i8", boundaries, HEADER.size + 12 * sequences),
+    )
+
+
+def read_shard(prefix: Path, only_ends: bool = False) -> Shard:
+    """Checks that the files fit together, and the index or `only_ends` of it. `integrity.py` adds the checksums."""
     idx = beside(prefix, ".idx")
     data = beside(prefix, ".bin")
     for file, other in ((idx, data), (data, idx)):
@@ -143,16 +157,17 @@ def read_shard(prefix: Path) -> Shard:
         raise DataError(f"{idx} is truncated or damaged: its {index.size:,} bytes do not hold {sequences:,} sequences.")
 
     manifest = read_manifest(prefix)
+    lengths, offsets, stored_boundaries = index_arrays(index, sequences, boundaries)
     shard = Shard(
         prefix=prefix,
         tokens=StoredArray(StoredFile(data), TYPES[code]),
-        lengths=StoredArray(index, "<i4", sequences, HEADER.size),
-        offsets=StoredArray(index, "<i8", sequences, HEADER.size + 4 * sequences),
-        boundaries=close_boundaries(StoredArray(index, "<i8", boundaries, HEADER.size + 12 * sequences), sequences),
+        lengths=lengths,
+        offsets=offsets,
+        boundaries=close_boundaries(stored_boundaries, sequences),
         mask=StoredArray(StoredFile(beside(prefix, ".mask")), np.uint8) if manifest.get("chat") else None,
         manifest=manifest,
     )
-    check_index(shard, idx)
+    check_index(shard, idx, only_ends)
     size = shard.tokens.file.size
     expected = int(shard.offsets[-1:][0]) + int(shard.lengths[-1:][0]) * shard.tokens.itemsize if sequences else 0
     if size != expected:
@@ -180,13 +195,13 @@ def slices_to_check(count: int) -> Iterator[slice]:
     return (slice(start, start + 1024) for start in np.linspace(0, count - 1024, CHECKED_RUNS, dtype=np.int64))
 
 
-def check_index(shard: Shard, idx: Path) -> None:
+def check_index(shard: Shard, idx: Path, only_ends: bool) -> None:
     sequences = len(shard.lengths)
     sound = not shard.offsets[:1].any() and shard.boundaries[:1][0] == 0 and shard.boundaries[-1:][0] == sequences
-    for run in slices_to_check(sequences):
+    for run in () if only_ends else slices_to_check(sequences):
         sizes = shard.lengths[run].astype(np.int64) * shard.tokens.itemsize
         sound = sound and (sizes >= 0).all() and np.array_equal(np.diff(shard.offsets[run]), sizes[:-1])
-    for run in slices_to_check(len(shard.boundaries)):
+    for run in () if only_ends else slices_to_check(len(shard.boundaries)):
         part = shard.boundaries[run]
         sound = sound and (part[1:] >= part[:-1]).all()
     if not sound:

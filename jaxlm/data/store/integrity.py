@@ -18,20 +18,21 @@ import numpy as np
 
 from jaxlm.base.errors import DataError
 from jaxlm.base.paths import cache_folder, writing_whole
-from jaxlm.data.store.arrays import CHUNK, COPY_OR_PREPARE, StoredFile
+from jaxlm.data.store.arrays import CHUNK, COPY_OR_PREPARE, StoredFile, checksums_size
 from jaxlm.data.store.indexed import NOTE, SUMS, Shard, beside, read_shard
 
 log = logging.getLogger("jaxlm")
 
 # What of the note bears on the samples. The rest may differ between two copies, such as the tokenizer's path.
 GUARDED = ("vocab_size", "vocab_fingerprint", "eod", "chat", "documents", "tokens", "learnt_tokens", "crc32")
+DIGEST_SIZE = 32
 ANNOUNCED_FROM = 2**30  # bytes
 
 Probe = Callable[[Shard], object]  # reads what was found damaged
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:DIGEST_SIZE]
 
 
 def note_digest(shard: Shard) -> bytes:
@@ -73,20 +74,29 @@ def write_checksums(shard: Shard, path: Path) -> None:
                 raise damaged(file.path, "it does not match the CRC-32 in its note")
 
 
-def attach_checksums(shard: Shard, path: Path) -> StoredFile:
-    """From now on each read of the shard is checked. Returns the open file of checksums."""
-    checksums = StoredFile(path)
-    header = note_digest(shard)
-    size = len(header) + sum(file.checksums_size for file in shard.files)
-    if checksums.size != size or checksums.read(0, len(header)) != header:
-        raise damaged(path, f"it does not belong to {beside(shard.prefix, NOTE)}, unless that is the damaged one")
-    if shard.documents != shard.manifest.get("documents"):
-        raise damaged(shard.lengths.file.path, "it has another number of documents than its note")
-    at = len(header)
+def check_belongs(shard: Shard, checksums: StoredFile) -> None:
+    size = DIGEST_SIZE + sum(checksums_size(file.size) for file in shard.files)
+    if checksums.size != size or checksums.read(0, DIGEST_SIZE) != note_digest(shard):
+        raise damaged(
+            checksums.path, f"it does not belong to {beside(shard.prefix, NOTE)}, unless that is the damaged one"
+        )
+
+
+def link_checksums(shard: Shard, checksums: StoredFile) -> None:
+    at = DIGEST_SIZE
     for file in shard.files:
         file.checksums = checksums
         file.checksums_at = at
-        at += file.checksums_size
+        at += checksums_size(file.size)
+
+
+def attach_checksums(shard: Shard, path: Path) -> StoredFile:
+    """From now on each read of the shard is checked. Returns the open file of checksums."""
+    checksums = StoredFile(path)
+    check_belongs(shard, checksums)
+    if shard.documents != shard.manifest.get("documents"):
+        raise damaged(shard.lengths.file.path, "it has another number of documents than its note")
+    link_checksums(shard, checksums)
     shard.lengths.file.read(0, 1)  # the index's header was read unchecked
     return checksums
 
@@ -134,9 +144,9 @@ def with_cached_checksums(prefix: Path, probe: Probe = id) -> Shard:
     return shard
 
 
-def open_prepared(prefix: Path, only_to_count: bool = False) -> Shard:
+def open_prepared(prefix: Path, only_to_count: bool = False, only_ends: bool = False) -> Shard:
     """A user's pair, with checked reads if jaxlm made it. `only_to_count` spares an old one its whole check."""
-    shard = read_shard(prefix)
+    shard = read_shard(prefix, only_ends)
     if beside(prefix, SUMS).exists():
         attach_checksums(shard, beside(prefix, SUMS))
         return shard

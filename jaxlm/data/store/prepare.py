@@ -26,8 +26,9 @@ from jaxlm.base.hub import commit_of
 from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
+from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.store.indexed import (
-    COMPANIONS,
+    MAX_SEQUENCE,
     NOTE,
     NOTE_FORMAT,
     SUMS,
@@ -38,6 +39,7 @@ from jaxlm.data.store.indexed import (
     write_index,
 )
 from jaxlm.data.store.integrity import attach_checksums, digest, read_whole, write_checksums
+from jaxlm.data.store.output import local_place, move_pair
 from jaxlm.data.store.progress import progress_bar
 from jaxlm.data.store.scratch import PROGRESS, Scratch
 from jaxlm.data.tokenize.encoding import Encoded, Encoder, Part, group_parts
@@ -47,7 +49,6 @@ PAIR = "pair"  # the prefix of the output while it is in the scratch folder
 SAVE_SECONDS = 2.0
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 IN_FLIGHT = 3  # groups being tokenized while the next is read and the last is written
-MAX_SEQUENCE = 2**31 - 1  # the index holds lengths as int32
 
 
 @dataclass
@@ -68,10 +69,15 @@ class Progress:
     notices: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # the count and the first place of each
 
 
+class EmptyInput(DataError):
+    pass
+
+
 def stamp(file: Path) -> list[Any]:
     with blaming(file):
-        status = file.stat()
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        status: Any = file.stat()
+    changed = status.version if isinstance(file, RemotePath) else status.st_ctime_ns
+    return [str(file.resolve()), status.st_size, status.st_mtime_ns, changed]
 
 
 def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
@@ -85,7 +91,7 @@ def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
 
 def records_at(prefix: Path) -> Iterator[dict[str, Any]]:
     """What earlier work on this output has recorded: its note, and how far it had come."""
-    for file in (beside(prefix, NOTE), *Scratch(prefix).shared.glob(f"**/{PROGRESS}")):
+    for file in (beside(prefix, NOTE), *Scratch(local_place(prefix)).shared.glob(f"**/{PROGRESS}")):
         with unless_transient(OSError, ValueError, TypeError):
             yield dict(json.loads(file.read_bytes()))
 
@@ -98,27 +104,25 @@ def adopt_released_work(scratch: Scratch) -> None:
 
 
 def publish(scratch: Path, prefix: Path) -> None:
-    """Nothing reads a pair that has no index, so the old one goes first and the new one comes last."""
-    made = [suffix for suffix in COMPANIONS if beside(scratch / PAIR, suffix).exists()]
-    for suffix in made:
-        sync(beside(scratch / PAIR, suffix))
+    for file in scratch.glob(f"{PAIR}.*"):
+        sync(file)
     (scratch / "lengths").unlink()  # fails if another process has taken the folder, before the old pair is touched
-    for suffix in reversed(COMPANIONS):
-        beside(prefix, suffix).unlink(missing_ok=True)
-    for suffix in made:
-        beside(scratch / PAIR, suffix).replace(beside(prefix, suffix))
-    sync(prefix.parent)
+    move_pair(scratch / PAIR, prefix)
 
 
 class Preparation:
-    def __init__(self, files: Sequence[Path], encoder: Encoder, label: str) -> None:
+    def __init__(self, files: Sequence[Path], encoder: Encoder, label: str, chat: bool | None = None) -> None:
         self.files = files
         self.encoder = encoder
         self.label = label
         self.stamps = [stamp(file) for file in files]
-        self.chat = holds_chat(files, encoder)
+        self.chat = holds_chat(files, encoder) if chat is None else chat
         self.settings = encoder.settings(self.chat)
         self.dtype = token_type(encoder.tokenizer.vocab_size)
+        self.done = Progress()
+
+    def showing_progress(self, label: str) -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
+        return progress_bar(label, sum(size for _, size, *_ in self.stamps))
 
     def inputs(self, last_file: int) -> str:
         """Files after that one may change without losing the work so far, such as one that held a broken line."""
@@ -126,7 +130,7 @@ class Preparation:
 
     def write(self, prefix: Path, is_done: Callable[[], bool]) -> None:
         """Returns when this process or another has made the pair."""
-        scratch = Scratch(prefix)
+        scratch = Scratch(local_place(prefix))
         try:
             while not is_done():
                 if not scratch.claim():
@@ -183,7 +187,7 @@ class Preparation:
                 yield number, taken, starts[number] + (reader.bytes_read or self.stamps[number][1]), group
 
     def tokenize(self, scratch: Path) -> Progress:
-        done = self.saved_progress(scratch)
+        done = self.done = self.saved_progress(scratch)
         saved_at = time.monotonic()
         label = f"{'Going on with' if done.tokens else 'Tokenizing'} {self.label}"
         with contextlib.ExitStack() as stack:
@@ -194,7 +198,7 @@ class Preparation:
                 outputs[name] = stack.enter_context((scratch / name).open("r+b"))
                 outputs[name].truncate(size)
                 outputs[name].seek(size)
-            show = stack.enter_context(progress_bar(label, sum(size for _, size, *_ in self.stamps)))
+            show = stack.enter_context(self.showing_progress(label))
             pool = stack.enter_context(ThreadPoolExecutor(IN_FLIGHT))
             work = ((*where, pool.submit(self.encoder.encode, group, self.chat)) for *where, group in self.groups(done))
             for done.file, done.parts, bytes_read, future in read_ahead(work, IN_FLIGHT):
@@ -216,7 +220,7 @@ class Preparation:
             (scratch / PROGRESS).unlink(missing_ok=True)
             skipped = f" All {done.skipped:,} records were passed over; {done.first_skipped}." if done.skipped else ""
             notices = "".join(f" {notice}" for notice in notices_in(done.notices))
-            raise DataError(f"{self.label} is empty: it holds no text.{skipped}{notices}")
+            raise EmptyInput(f"{self.label} is empty: it holds no text.{skipped}{notices}")
 
         def lengths() -> Iterator[np.ndarray]:
             with (scratch / "lengths").open("rb") as file:
@@ -264,7 +268,7 @@ def is_sound(prefix: Path) -> bool:
         if beside(prefix, SUMS).exists():
             attach_checksums(shard, beside(prefix, SUMS))
             read_whole(shard)
-        else:
+        elif not isinstance(prefix, RemotePath):
             write_checksums(shard, beside(prefix, SUMS))
     except DataError as error:
         if is_transient(error):

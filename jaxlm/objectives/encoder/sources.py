@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.config.schema import Source
-from jaxlm.data.formats.names import is_flat, is_index
+from jaxlm.data.formats.names import holds_tokens, is_flat
 from jaxlm.data.sampling.sources import ExampleSources
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ class TextEncoderSources(ExampleSources):
 
     def readable_files(self, source: Source) -> list[Path]:
         files = [] if source.path == "builtin" else self.find(source)
-        if self.max_bytes and sum(file.stat().st_size for file in files if not is_index(file)) > QUICK_TO_READ:
+        if self.max_bytes and sum(file.stat().st_size for file in files if not holds_tokens(file)) > QUICK_TO_READ:
             raise DataError(f"{source.path} is too large to count quickly.")
         return files
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jaxlm.base.errors import DataError, is_transient
 from jaxlm.config.schema import Source
 from jaxlm.config.sources import MAIN
-from jaxlm.data.formats.names import TEXT_SUFFIXES, is_index, kind_suffix
+from jaxlm.data.formats.names import TEXT_SUFFIXES, holds_tokens, kind_suffix
 from jaxlm.data.formats.tfrecord import is_tfrecord
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.store.corpus import Corpus
@@ -28,7 +28,7 @@ class ClozeSources(TextEncoderSources):
         named = self.config.data.cloze.titles
         if named and source.name == MAIN:
             return self.corpus(Source("titles", named))
-        if is_index(files[0]) or source.path == "builtin":
+        if holds_tokens(files[0]) or source.path == "builtin":
             return []
         has_records = self.corpus(source).shards[0].documents > len(files)  # JSONL may be named .txt
         if not has_records and all(kind_suffix(file) in TEXT_SUFFIXES for file in files):
