@@ -110,7 +110,7 @@ def test_denied_missing_and_damaged_data_are_each_named(site, tmp_path, capsys):
 )
 def test_a_url_with_a_credential_is_refused_and_not_repeated(url, tmp_path, capsys):
     mixture = (dict(name="a", path=url), dict(name="b", path=url))
-    with pytest.raises(ConfigError, match="data.mixture.0.path must be a plain URL") as refused:
+    with pytest.raises(ConfigError, match=r"data.mixture.0.path must be a plain URL") as refused:
         jaxlm.train(tiny(data=dict(train="builtin", mixture=mixture)), tmp_path / "run")
     assert prepare(url, tmp_path / "out") == 2
     written = "".join(file.read_text() for file in tmp_path.rglob("*") if file.is_file())

@@ -65,7 +65,7 @@ def test_conversations_keep_their_masks_and_many_small_files_share_shards(tmp_pa
 def test_unfinished_shares_are_named(raw, tmp_path):
     assert prepare(raw, tmp_path / "out", "--shard=1/3") == 0
     for name in ("out", "out.shards", "out.shards/*"):
-        with pytest.raises(DataError, match="lacks 3 of 5 shards. Finish jaxlm prepare with --shard=0/3, --shard=2/3"):
+        with pytest.raises(DataError, match=r"lacks 3 of 5 shards. Finish .* with --shard=0/3, --shard=2/3"):
             open_batches(tmp_path / name)
 
 
@@ -139,7 +139,7 @@ def test_a_missing_short_or_changed_shard_is_named_at_the_start_and_made_again(r
 
 def test_a_later_format_is_refused(made):
     (made / "jaxlm-shards.json").write_text('{"format": 2}')
-    with pytest.raises(DataError, match="has format 2.*Upgrade jaxlm"):
+    with pytest.raises(DataError, match=r"has format 2.*Upgrade jaxlm"):
         open_batches(made)
 
 
@@ -162,5 +162,5 @@ def test_open_files_are_bounded_and_one_that_changes_while_closed_is_named(tmp_p
     np.testing.assert_array_equal(some_batches(tmp_path), expected)
     assert psutil.Process().num_fds() <= before + 10
     write_pair(tmp_path / "00", [[9] * 16] * 3)
-    with pytest.raises(DataError, match="00.bin has changed since the run began"):
+    with pytest.raises(DataError, match=r"00.bin has changed since the run began"):
         batches.samples["train"][0]

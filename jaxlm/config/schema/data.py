@@ -57,7 +57,7 @@ class Images:
 class DataConfig:
     train: str = setting(
         "builtin",
-        "A file, folder, glob or `.idx` prefix; `builtin` (Python's standard library); or `synthetic`.",
+        "A file, folder, glob or prepared prefix, or its URL; `builtin` (Python's standard library); or `synthetic`.",
         resume="files",
     )
     eval: str | None = setting(

@@ -48,8 +48,8 @@ def http_status(error: BaseException) -> int | None:
     for each in causes(error):
         response = getattr(each, "response", None)
         of_boto = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        given = (getattr(each, "status", None), getattr(each, "code", None), getattr(response, "status_code", of_boto))
-        for status in given:
+        own = getattr(each, "status", None) or getattr(each, "code", None)
+        for status in (own, getattr(response, "status_code", of_boto)):
             if isinstance(status, int) and status >= 400:
                 return status
     return None
