@@ -1,4 +1,4 @@
-"""Tokenize text, JSON, JSONL, Parquet or chat files into Megatron's PREFIX.bin and PREFIX.idx.
+"""Tokenize text, JSON, JSONL, CSV, Parquet, Arrow or chat files into Megatron's PREFIX.bin and PREFIX.idx.
 
 If it is interrupted, the same command goes on from where it was.
 

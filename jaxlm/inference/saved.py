@@ -15,12 +15,12 @@ from jaxlm.config.load import override
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config
-from jaxlm.data.formats.names import holds_tokens
 from jaxlm.data.formats.tfrecord import RecordFile, is_tfrecord
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.held_out import held_out_batches
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.sources import open_sources
+from jaxlm.data.tokenize.no_tokenizer import is_tokenized
 from jaxlm.forward.build import specs_of
 from jaxlm.inference.engine import Engine, least_tensor_split
 from jaxlm.inference.held_out import totals
@@ -76,7 +76,7 @@ def config_for(saved: SavedModel, path: str, seq_len: int | None, text_field: st
             sizes = {name: len(x) for name, x in RecordFile(file)[0].items()}
             masking = replace(data.masking, most=sizes.get("masked_lm_ids"))
             data = replace(data, seq_len=min(sizes.get("input_ids", length), model.max_positions), masking=masking)
-        elif not (holds_tokens(file) or is_tfrecord(file)):
+        elif not (is_tfrecord(file) or is_tokenized(file, text_field)):
             saved.tokenizer()  # for its message, if there is none
     data = data if spec.is_decoder else replace(data, chat_template=None)
     settings = {"objective": model.objective, "eval.batches": None, "precision.compute": dtype}

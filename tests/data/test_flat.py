@@ -139,6 +139,12 @@ def test_an_option_that_needs_documents_is_refused_by_name(tmp_path, option):
         jaxlm.get_batch(bare_config(tmp_path, shuffle=True, **option), 0)
 
 
+def test_a_file_whose_documents_end_with_another_token_is_reported(tmp_path, caplog):
+    (tmp_path / "a.bin").write_bytes(llm_c(ids_below(256, 2**18)))
+    jaxlm.get_batch(text_config(tmp_path / "a.bin", isolate_documents=True), 0)
+    assert "name that with data.eod_token" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("name", "evidence"), [("a_text_document", None), ("a", "a.jaxlm.json"), ("a", "a.jaxlm.sums"), ("a", "b.idx")]
 )

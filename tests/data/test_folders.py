@@ -18,7 +18,7 @@ from jaxlm.data.sampling.sources import open_sources
 from jaxlm.data.store.indexed import read_shard
 from jaxlm.main import run_command
 from jaxlm.objectives.vit.images import class_files
-from tests.helpers import prepared, stream, text_config
+from tests.helpers import stream, text_config
 
 # The training, validation and test files of each, as `datasets` finds them too.
 LAYOUTS = [
@@ -214,11 +214,3 @@ def test_one_folder_serves_for_training_and_evaluation_and_says_once_what_it_lef
         f"Took from {tmp_path}: train.jsonl. Left out side files, such as state.json. Left out the test split, such as "
         "test.jsonl. Left out the validation split, such as valid.jsonl. To read one of those, name it or give a glob."
     ]
-
-
-def test_a_folder_that_datasets_saved_is_refused_and_not_read_for_its_state(tmp_path):
-    make(tmp_path, "dataset_dict.json train/state.json train/dataset_info.json train/data-00000-of-00001.arrow")
-    with pytest.raises(jaxlm.DataError, match=r"holds no .* train/data-00000-of-00001\.arrow"):
-        prepared(tmp_path)
-    with pytest.raises(jaxlm.DataError, match="Save it as JSONL or Parquet"):
-        prepared(tmp_path / "train/*.arrow")

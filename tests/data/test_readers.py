@@ -127,7 +127,7 @@ def test_the_text_field_can_be_named_and_nested(tokens):
         ("a.jsonl", '{"text": "a"}\n{"error": "rate limited"}', "line 2 has no field 'text'. Its fields are 'error'"),
         ("part-0", '# header\n{"text": "a"}', "line 1 is not JSON"),
         ("a.jsonl.gz", b"", "truncated"),
-        ("a.csv", "id,text\n1,a\n", "is a table"),
+        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )

@@ -84,7 +84,8 @@ def is_valid(text: str) -> bool:
 
 def not_text(file: Path) -> DataError:
     fix = "Unpack a tar or a zip archive, extract a PDF's text, and convert UTF-16 with no byte-order mark to UTF-8"
-    return DataError(f"{file} is binary, not text. jaxlm reads text, JSON, JSONL, Parquet and .bin/.idx pairs. {fix}.")
+    kinds = "text, JSON, JSONL, CSV, Parquet, Arrow named .arrow, and token ids named .bin or .npy"
+    return DataError(f"{file} is binary, not text. jaxlm reads {kinds}. {fix}.")
 
 
 def too_long(place: str) -> DataError:

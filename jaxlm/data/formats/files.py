@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jaxlm.base.errors import DataError, did_you_mean, either, is_transient, some
 from jaxlm.base.log import warn_once
+from jaxlm.data.formats.arrow import stray_arrow_files
 from jaxlm.data.formats.names import (
     DATA_SUFFIXES,
     LAST_RESORTS,
@@ -117,6 +118,7 @@ def choose_in(folder: Path, held_out: bool) -> Reasons:
     for file in sorted(index_if_paired(file) for file in found if not is_leftover(file)):
         unknown = "files of no known kind" if rank_of(file) is None else None
         reasons[file] = "side files" if SIDE_FILE.fullmatch(unpacked(file).name) else unknown
+    reasons |= dict.fromkeys(stray_arrow_files(list(reasons)), "caches and earlier saves of datasets")
     ranks = {file: rank_of(file) or 0 for file, reason in reasons.items() if not reason}
     lowest = min(ranks.values(), default=0)
     reasons |= {file: "tables and arrays beside other data" for file, rank in ranks.items() if rank > lowest}

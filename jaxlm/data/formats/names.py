@@ -7,13 +7,16 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
 MANIFEST = "jaxlm-shards.json"  # of the folder that `jaxlm prepare --shard` writes
+CSV_SUFFIXES = (".csv", ".tsv")
+ARROW_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
 FLAT_SUFFIXES = (".bin", ".npy")
 # These often stand beside the data, with labels or offsets. A folder gives the first kind, if it has nothing else.
-LAST_RESORTS = ((".npy",),)
+LAST_RESORTS = (ARROW_SUFFIXES, (".npy",), CSV_SUFFIXES)
 ARCHIVE_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 ARRAY_SUFFIXES = (".npy", ".npz", ".pth", ".bin", ".pkl", ".safetensors", ".h5")  # .pt may be Portuguese
 REFUSED = {
-    **dict.fromkeys((".csv", ".tsv", ".arrow"), "a table, which jaxlm does not read. Save it as JSONL or Parquet"),
+    **dict.fromkeys(ARROW_SUFFIXES, "a compressed Arrow file. Decompress it"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "a spreadsheet. Save it as CSV"),
     **dict.fromkeys(ARRAY_SUFFIXES, "a binary array, not text. Save tokens as an uncompressed .npy or .bin"),
 }
 SIDE_FILE = re.compile(
@@ -43,7 +46,7 @@ def is_known(file: Path) -> bool:
 
 def rank_of(file: Path) -> int | None:
     """A folder gives its files of the lowest rank. None is for a file of no known kind."""
-    suffix = file.suffix.lower()
+    suffix = kind_suffix(file) if kind_suffix(file) in CSV_SUFFIXES else file.suffix.lower()
     ranks = (rank for rank, suffixes in enumerate(LAST_RESORTS, 1) if suffix in suffixes)
     return next(ranks, 0 if is_known(file) else None)
 

@@ -1,5 +1,6 @@
 """Streams the rows of a Parquet file, reading only the columns that can hold its text."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -11,12 +12,26 @@ MAGIC = b"PAR1"
 BATCH_BYTES = 2**22
 
 
-def parquet_records(file: Path, raw: IO[bytes], wanted: Callable[..., list[str]]) -> Iterator[dict[str, Any]]:
+@contextlib.contextmanager
+def blaming_table(file: Path, kind: str) -> Iterator[None]:
+    """Reports what goes wrong in pyarrow as that file's fault."""
     try:
-        from pyarrow import ArrowException, parquet
+        from pyarrow import ArrowException
     except ImportError:
         raise DataError(f'{file} needs the parquet extra. In a checkout: pip install ".[parquet]"') from None
     try:
+        yield
+    except (ArrowException, OSError, UnicodeError) as error:
+        reason = str(error).splitlines()[0].rstrip(".")
+        if is_transient(error):
+            raise DataError(f"{file} cannot be read: {reason}.") from None
+        raise DataError(f"{file} is truncated or damaged {kind} ({reason}). Download or copy it again.") from None
+
+
+def parquet_records(file: Path, raw: IO[bytes], wanted: Callable[..., list[str]]) -> Iterator[dict[str, Any]]:
+    with blaming_table(file, "Parquet"):
+        from pyarrow import parquet
+
         table = parquet.ParquetFile(raw, buffer_size=BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
         columns = wanted(table.schema_arrow.names)
         for number in range(table.num_row_groups):
@@ -32,8 +47,3 @@ def parquet_records(file: Path, raw: IO[bytes], wanted: Callable[..., list[str]]
             rows = min(max(BATCH_BYTES * group.num_rows // max(size, 1), 1), 1024)
             for batch in table.iter_batches(rows, [number], columns):
                 yield from batch.to_pylist()
-    except (ArrowException, OSError, UnicodeError) as error:
-        reason = str(error).splitlines()[0].rstrip(".")
-        if is_transient(error):
-            raise DataError(f"{file} cannot be read: {reason}.") from None
-        raise DataError(f"{file} is truncated or damaged Parquet ({reason}). Download or copy it again.") from None

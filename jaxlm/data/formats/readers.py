@@ -1,5 +1,6 @@
 """Reads the documents in a raw file of any kind. A text file is one document, and so is each record of the others."""
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,17 +10,27 @@ from typing import IO, Any, NamedTuple
 from jaxlm.base.errors import DataError
 from jaxlm.data.chat.calls import without_nulls
 from jaxlm.data.chat.conversation import Conversation
-from jaxlm.data.formats import parquet
+from jaxlm.data.formats import arrow, parquet
 from jaxlm.data.formats.bad_record import BadRecord
+from jaxlm.data.formats.csv_records import csv_records
 from jaxlm.data.formats.decoding import TextFile, blaming, is_valid, not_text
 from jaxlm.data.formats.json_records import first_lines, json_records, parse_line
-from jaxlm.data.formats.names import ARCHIVE_SUFFIXES, JSON_SUFFIXES, REFUSED, TEXT_SUFFIXES, kind_suffix
+from jaxlm.data.formats.names import (
+    ARCHIVE_SUFFIXES,
+    ARROW_SUFFIXES,
+    CSV_SUFFIXES,
+    JSON_SUFFIXES,
+    REFUSED,
+    TEXT_SUFFIXES,
+    kind_suffix,
+)
 from jaxlm.data.formats.records import columns_to_read, content_of, obvious_field
+from jaxlm.data.formats.token_ids import TokenIds, is_ids
 
 
 class Document(NamedTuple):
     place: str  # for messages
-    content: str | Iterator[str] | Conversation | BadRecord  # a text file comes in chunks, since it may be huge
+    content: str | Iterator[str] | Conversation | TokenIds | BadRecord  # a text file may be huge, so it is in chunks
 
 
 def text_chunks(source: TextFile) -> Iterator[str]:
@@ -33,6 +44,11 @@ def text_chunks(source: TextFile) -> Iterator[str]:
             line += next(i for i, text in enumerate(block.split("\n")) if not is_valid(text))
             raise DataError(f"{source.file}, line {line} is not valid UTF-8. Convert the file, with iconv for example.")
         yield block
+
+
+def unpadded(row: dict[str, Any]) -> dict[str, Any]:
+    """Without the nulls by which a table gives each turn, call and tool the keys of all the others."""
+    return {name: without_nulls(x) if isinstance(x, list) and not is_ids(x) else x for name, x in row.items()}
 
 
 @dataclass
@@ -51,15 +67,17 @@ class Reader:
             self.raw = raw
             if not raw.peek(1) and self.file.suffix.lower() in ARCHIVE_SUFFIXES:
                 raise DataError(f"{self.file} is a truncated archive, with no bytes. Download or copy it again.")
-            if raw.peek(4).startswith(parquet.MAGIC) or self.file.suffix.lower() == ".parquet":
-                for row, record in enumerate(self.rows(raw), 1):
+            rows = self.table_rows(raw)
+            if rows is not None:
+                for row, record in enumerate(rows, 1):
                     yield self.document(f"{self.file}, row {row}", record)
                 return
             if kind_suffix(self.file) in REFUSED:
                 raise DataError(f"{self.file} is {REFUSED[kind_suffix(self.file)]}.")
             source = TextFile(self.file, raw)
-            if self.is_json(source):
-                for line, record in json_records(source):
+            is_csv = kind_suffix(self.file) in CSV_SUFFIXES
+            if is_csv or self.is_json(source):
+                for line, record in csv_records(source, self.field) if is_csv else json_records(source):
                     yield self.document(f"{self.file}, line {line}", record)
             elif source.start:
                 yield Document(str(self.file), text_chunks(source))
@@ -76,10 +94,20 @@ class Reader:
             return kind != ".md" and (is_jsonl or (opens and closes and not isinstance(parse_line(lines[0]), dict)))
         return kind in JSON_SUFFIXES or opens or any(isinstance(parse_line(line), dict) for line in lines[:2])
 
+    def table_rows(self, raw: io.BufferedReader) -> Iterator[dict[str, Any]] | None:
+        """None unless the file is Parquet or Arrow."""
+        suffix = self.file.suffix.lower()
+        if raw.peek(4).startswith(parquet.MAGIC) or suffix == ".parquet":
+            return self.rows(raw)
+        if raw.peek(8).startswith(arrow.FILE_MAGIC + b"\0\0") or suffix in ARROW_SUFFIXES:
+            return map(unpadded, arrow.arrow_records(self.file, raw, self.columns))
+        return None
+
+    def columns(self, names: list[str]) -> list[str]:
+        return columns_to_read(self.file, names, self.field)
+
     def rows(self, raw: IO[bytes]) -> Iterator[dict[str, Any]]:
-        """Without the nulls by which Parquet gives each turn, call and tool the keys of all the others."""
-        for row in parquet.parquet_records(self.file, raw, lambda names: columns_to_read(self.file, names, self.field)):
-            yield {name: without_nulls(value) if isinstance(value, list) else value for name, value in row.items()}
+        return map(unpadded, parquet.parquet_records(self.file, raw, self.columns))
 
     def document(self, place: str, record: Any) -> Document:
         try:

@@ -56,10 +56,19 @@ def listed_files(card: Path) -> Iterator[tuple[Path, str | None]]:
                 yield from ((file, word.lastgroup if word else split) for file in card.parent.glob(str(inside)))
 
 
+def saved_splits(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
+    """Those of a `DatasetDict`, which has a folder for each."""
+    names = {file: file.parent.name for file in files if file.parent.parent == folder}
+    words = {file: SPLIT_WORD.search(name) for file, name in names.items()}
+    return {file: word.lastgroup if word else names[file] for file, word in words.items()}
+
+
 def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
     card = folder / "README.md"
     with unless_transient(Exception):  # a README may hold anything
         listed = dict(listed_files(card)) if card.is_file() else {}
+        if (folder / "dataset_dict.json").is_file() and all(file.suffix == ".arrow" for file in files):
+            listed = saved_splits(folder, files)
         if "train" not in listed.values():  # such as a split for each language
             listed = {file: split if split in ("validation", "test") else "train" for file, split in listed.items()}
         if not listed.keys().isdisjoint(files):

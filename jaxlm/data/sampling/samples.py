@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from jaxlm.base.errors import DataError
+from jaxlm.base.log import warn_once
 from jaxlm.base.threads import map_on_threads
 from jaxlm.config.schema import DataConfig
 from jaxlm.data.store.corpus import Corpus
@@ -16,6 +17,7 @@ Spans = Sequence[tuple[int, int]]  # starts and counts of tokens
 
 SAMPLES_CHECKED_FIRST = 256
 REMOTE_SAMPLES_CHECKED_FIRST = 8
+TOKENS_WITH_AN_END = 2**18
 
 
 class Samples(Protocol):
@@ -89,6 +91,15 @@ def check_some(corpus: Corpus, form: Form) -> None:
     count = REMOTE_SAMPLES_CHECKED_FIRST if corpus.is_remote else SAMPLES_CHECKED_FIRST
     indices = sorted({*spread(windows, count), windows - 1} - {-1})
     map_on_threads(lambda index: form.checked(corpus, index * length, length), indices, count * corpus.is_remote or 1)
+
+
+def warn_if_no_end_token(corpus: Corpus, form: Form) -> None:
+    first = corpus.read(0, TOKENS_WITH_AN_END)
+    if len(first) == TOKENS_WITH_AN_END and form.eod not in first:
+        warn_once(
+            f"The end token (id {form.eod}) is not among the first {len(first):,} tokens of {corpus.name}, so they "
+            "count as one document. If another token stands between its documents, name that with data.eod_token."
+        )
 
 
 def text_sample(corpus: Corpus, spans: Spans, form: Form) -> Sample:

@@ -23,11 +23,12 @@ from jaxlm.data.remote.store import forget_listings
 from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.growth import Generation, Grown
 from jaxlm.data.sampling.packing import PackedConversations
-from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some
+from jaxlm.data.sampling.samples import Form, Samples, Synthetic, Windows, check_some, warn_if_no_end_token
 from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
 from jaxlm.data.store.indexed import Shard
 from jaxlm.data.store.opening import note_on, open_shards
+from jaxlm.data.tokenize.no_tokenizer import NoTokenizer, is_tokenized
 from jaxlm.data.tokenize.notices import notices_in, summed
 from jaxlm.data.tokenize.tokenizer import Tokenizer, vocab_fingerprints
 
@@ -119,7 +120,7 @@ class Sources:
         if source.path == "builtin":
             return [builtin.builtin_file(self.workdir)]
         files = self.find(source)
-        if self.config.data.tokenizer is None and not holds_tokens(files[0]):
+        if self.config.data.tokenizer is None and not is_tokenized(files[0], source.text_field):
             suggestion = SUGGESTED_TOKENIZERS.get(self.config.model.vocab_size, "openai-community/gpt2")
             raise ConfigError(
                 f"{source.path} is raw text, and data.tokenizer is not set. Add --config.data.tokenizer={suggestion}, "
@@ -152,7 +153,7 @@ class Sources:
                 if data.chat_template and shards[0].mask is not None:
                     warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:
-                tokenizer = self.reading.load_tokenizer(data.tokenizer or "bytes", data.eod_token)
+                tokenizer = self.config_tokenizer() or NoTokenizer(self.config.model.vocab_size)
                 field = None if source.path == "builtin" else source.text_field
                 encoder = self.reading.encoder(
                     tokenizer, field, data.chat_template, data.skip_bad_lines, data.split_special_tokens
@@ -169,8 +170,10 @@ class Sources:
             raise DataError(
                 f"{source.path} holds both conversations and plain text. Give each as a source in data.mixture."
             )
-        earlier = (shard for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest)
-        noted = [shard for shard in (*shards, *itertools.islice(earlier, 1)) if shard.manifest]
+        earlier = (
+            shard for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest.get("tokenizer")
+        )
+        noted = [shard for shard in (*shards, *itertools.islice(earlier, 1)) if shard.manifest.get("tokenizer")]
         tokenizer = self.config_tokenizer()
         for shard in noted:
             made_by = f"{shard.prefix}.bin was made by another tokenizer ({shard.manifest['tokenizer']})"
@@ -187,7 +190,7 @@ class Sources:
     def any_tokenizer(self, strict: bool = False) -> Tokenizer | None:
         """The config's, or else the one that the prepared data names, if that can be had."""
         notes = (shard.manifest for corpus in self.corpora.values() for shard in corpus.shards if shard.manifest)
-        names = (at_commit(note["tokenizer"], note.get("tokenizer_commit")) for note in notes)
+        names = (at_commit(note["tokenizer"], note.get("tokenizer_commit")) for note in notes if note["tokenizer"])
         with contextlib.suppress(*() if strict else (ConfigError, DataError)):
             return self.config_tokenizer() or next((self.reading.load_tokenizer(name, None) for name in names), None)
         return None
@@ -234,6 +237,8 @@ class Sources:
         form = self.form(self.corpus(source))
         samples = cut_into_samples(corpus, form, keep_remainder=held_out)
         check_some(corpus, form)
+        if any(getattr(self.config.data, key) for key in NEED_DOCUMENT_ENDS) and is_flat(self.files(source)[0]):
+            warn_if_no_end_token(corpus, form)
         added = () if held_out else self.added.get(key_of(source))
         if not (added and samples):
             return samples

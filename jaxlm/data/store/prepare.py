@@ -26,6 +26,7 @@ from jaxlm.base.hub import commit_of
 from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
+from jaxlm.data.formats.token_ids import TokenIds
 from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.store.indexed import (
     MAX_SEQUENCE,
@@ -83,6 +84,8 @@ def stamp(file: Path) -> list[Any]:
 def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:
     """The first good record decides."""
     for place, content in itertools.chain.from_iterable(map(encoder.reader, files)):
+        if isinstance(content, TokenIds):
+            return content.mask is not None
         if not isinstance(content, BadRecord):
             return not isinstance(content, str | Iterator)
         encoder.skip_record(place, content)

@@ -13,6 +13,7 @@ from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.encoder import ChatEncoder, Labelled
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.readers import Reader
+from jaxlm.data.formats.token_ids import TokenIds
 from jaxlm.data.store.indexed import token_type
 from jaxlm.data.tokenize.pieces import PIECE, pieces
 from jaxlm.data.tokenize.spelt import SplitTokenizer, special_pattern
@@ -26,7 +27,7 @@ class Part(NamedTuple):
     """A record, or a piece of a long text."""
 
     place: str
-    content: str | Conversation | BadRecord
+    content: str | Conversation | TokenIds | BadRecord
     first: bool = True
     last: bool = True
 
@@ -95,10 +96,50 @@ class Encoder:
                 raise DataError(
                     f"{part.place} is {kind}. Keep the two kinds apart, and give each as a source in data.mixture."
                 )
+        if any(isinstance(part.content, TokenIds) for part in parts):
+            return self.encode_ids(parts, chat)
         return self.encode_conversations(parts) if chat else self.encode_texts(parts)
 
     def joined(self, arrays: list[np.ndarray]) -> np.ndarray:
         return np.concatenate(arrays or [np.zeros(0)], dtype=token_type(self.tokenizer.vocab_size), casting="unsafe")
+
+    def encode_ids(self, parts: list[Part], chat: bool) -> Encoded:
+        """Nothing is added to them, since a row may be a block that ends in the middle of a document."""
+        kept = []
+        skipped = []
+        notices = []
+        for place, content, *_ in parts:
+            row = self.checked_ids(place, content, chat)
+            if isinstance(row, BadRecord):
+                skipped.append(self.skip_record(place, row))
+            elif chat and (len(row.ids) < 2 or (row.mask is not None and not row.mask[1:].any())):
+                notices.append(Notice("nothing_learnt", place))
+            elif len(row.ids):
+                kept.append(row)
+                if not chat and self.tokenizer.name and self.tokenizer.eod not in row.ids:
+                    notices.append(Notice("no_end_token", place))
+        masks = [np.ones(len(row.ids), bool) if row.mask is None else row.mask for row in kept] if chat else []
+        mask = np.concatenate(masks, dtype=np.uint8) if masks else None
+        ends = np.cumsum([len(row.ids) for row in kept], dtype=np.int64)
+        return Encoded(self.joined([row.ids for row in kept]), mask, ends, skipped, notices)
+
+    def checked_ids(self, place: str, content: object, chat: bool) -> TokenIds | BadRecord:
+        if isinstance(content, BadRecord):
+            return content
+        if not isinstance(content, TokenIds):
+            raise DataError(f"{place} is text among records of token ids. Keep the two kinds in separate files.")
+        if content.mask is not None and not chat:
+            raise DataError(
+                f"{place} leaves some tokens out of the loss, and the first record leaves out none. "
+                "Put such a record first, or give each kind as a source in data.mixture."
+            )
+        size = self.tokenizer.vocab_size
+        outside = content.ids[(content.ids < 0) | (content.ids >= size)]
+        if len(outside):
+            owner = self.tokenizer.name or "model.vocab_size"
+            fix = "Name the tokenizer that made the data"
+            return BadRecord(f"has the token id {outside[0]}, outside the {size:,} tokens of {owner}. {fix}")
+        return content
 
     def encode_conversations(self, parts: list[Part]) -> Encoded:
         """Each is left as its template renders it."""
@@ -190,7 +231,8 @@ def group_parts(parts: Iterator[Part]) -> Iterator[list[Part]]:
     size = 0
     for part in parts:
         group.append(part)
-        size += len(part.content) if isinstance(part.content, str) else 2**12
+        content = part.content.ids if isinstance(part.content, TokenIds) else part.content
+        size += len(content) if isinstance(content, str | np.ndarray) else 2**12
         if size >= GROUP_CHARACTERS or len(group) >= GROUP_PARTS:
             yield group
             group = []

@@ -18,11 +18,14 @@ NOTICES = {
     "media": "Images and other parts that are not text are left out of {count}",
     "arguments": "A tool call's arguments are not a JSON object in {count}, and are given to the template as a string",
     "bad_example": "A label of false marks {count} as bad examples, which are left out",
+    "no_end_token": "The end token is not among the ids of {count}, and is not added",
+    "nothing_learnt": "Nothing is to be learnt in {count}, which are left out",
     "special_tokens": (
         "The text spells out {count}, each of which is read as that token. To read them as text, set "
         "data.split_special_tokens, or --split_special_tokens in prepare"
     ),
 }
+NOUNS = {"special_tokens": "special token", "no_end_token": "record", "nothing_learnt": "record"}
 
 
 def summed(shards: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -35,6 +38,6 @@ def summed(shards: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 def notices_in(counts: Mapping[str, Any]) -> Iterator[str]:
     for kind, (count, first) in counts.items():
-        noun = "special token" if kind == "special_tokens" else "conversation"
+        noun = NOUNS.get(kind, "conversation")
         sentence = NOTICES.get(kind, f"{kind}: {{count}}")  # a later jaxlm may have made the data
         yield sentence.format(count=f"{count:,} {noun}{'s' * (count != 1)}") + f". The first: {first}."
