@@ -2,7 +2,9 @@
 
 import csv
 import json
+import uuid
 
+import fsspec
 import numpy as np
 import pyarrow
 import pyarrow.feather
@@ -82,6 +84,17 @@ def test_with_no_tokenizer_ids_give_the_batches_of_their_text(tmp_path):
     np.testing.assert_equal(jaxlm.get_batch(ids, 1), jaxlm.get_batch(text, 1))
 
 
+def test_tables_and_flat_files_are_read_from_a_store(tmp_path):
+    for name in ("a.csv", "a.arrow"):
+        saved(tmp_path / name, [{"input_ids": ids} for ids in ROWS])
+    stream(TEXTS).astype("<u4").tofile(tmp_path / "a.npy")
+    root = f"memory://{uuid.uuid4().hex}"
+    fsspec.filesystem("memory").put(f"{tmp_path}/", root, recursive=True)
+    for name in ("a.csv", "a.arrow", "a.npy"):
+        inputs = jaxlm.get_batch(text_config(f"{root}/{name}", tokenizer=None, shuffle=False), 0)["inputs"].ravel()
+        np.testing.assert_array_equal(inputs, stream(TEXTS)[: len(inputs)])
+
+
 @pytest.mark.parametrize("record", ["text", {"prompt": "a", "completion": "b"}])
 def test_text_after_ids_still_needs_a_tokenizer(tmp_path, record):
     saved(tmp_path / "a.jsonl", [{"input_ids": [1, 2], "loss_mask": [1, record == "text"]}])
@@ -109,6 +122,13 @@ def test_a_bad_record_is_named_or_skipped(tmp_path, record, message):
         prepared(file)
     shard = prepared(file, skip_bad_lines=True)
     assert (shard.tokens[:].tolist(), shard.manifest["skipped"]) == ([7], 1)
+
+
+def test_a_file_of_bad_records_is_skipped_with_no_tokenizer(tmp_path):
+    saved(tmp_path / "a.jsonl", ROWS)
+    (tmp_path / "b.jsonl").write_text("[1, 2")
+    config = text_config(tmp_path, tokenizer=None, skip_bad_lines=True, shuffle=False)
+    assert jaxlm.get_batch(config, 0)["inputs"][0, :12].tolist() == ROWS[0][:12]
 
 
 def test_a_mask_is_never_dropped(tmp_path):

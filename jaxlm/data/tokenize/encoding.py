@@ -96,7 +96,8 @@ class Encoder:
                 raise DataError(
                     f"{part.place} is {kind}. Keep the two kinds apart, and give each as a source in data.mixture."
                 )
-        if any(isinstance(part.content, TokenIds) for part in parts):
+        kinds = {type(part.content) for part in parts}
+        if TokenIds in kinds or kinds == {BadRecord}:  # neither needs a tokenizer
             return self.encode_ids(parts, chat)
         return self.encode_conversations(parts) if chat else self.encode_texts(parts)
 
