@@ -73,7 +73,7 @@ def config_for(saved: SavedModel, path: str, seq_len: int | None, text_field: st
     data = replace(saved.data, train="synthetic", eval=path, seq_len=length, text_field=text_field)
     if not (spec.reads_images or saved.components.objective or path in ("builtin", "synthetic")):
         if is_tfrecord(file := saved.reading.find_files(path, True)[0]) and not seq_len:  # it states its own sizes
-            sizes = {name: len(x) for name, x in RecordFile(file)[0].items()}
+            sizes = {name: len(x) for name, x in RecordFile(file).record(0, 0).items()}
             masking = replace(data.masking, most=sizes.get("masked_lm_ids"))
             data = replace(data, seq_len=min(sizes.get("input_ids", length), model.max_positions), masking=masking)
         elif not (is_tfrecord(file) or is_tokenized(file, text_field)):

@@ -110,7 +110,7 @@ def test_a_damaged_index_of_tfrecords_in_the_cache_is_made_again(tmp_path, monke
     monkeypatch.setenv("JAXLM_CACHE", str(tmp_path / "cache"))
     file = write_tfrecord(tmp_path / "a.tfrecord", map(bert_record, range(5)))
     batches_of("masked_lm", train=str(file))
-    (index,) = (tmp_path / "cache/records").iterdir()
+    (index,) = (tmp_path / "cache/derived").iterdir()
     index.write_bytes(bytes(24) + index.read_bytes()[24:])
     records = batches_of("masked_lm", train=str(file)).samples["train"]
     assert [records[i]["inputs"][0] for i in range(5)] == [200, 201, 202, 203, 204]

@@ -4,6 +4,8 @@ A record is its length (u64), a checksum of that (u32), the bytes, and a checksu
 """
 
 import functools
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,12 +15,9 @@ from google.protobuf import message, message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from jaxlm.base.errors import DataError
-from jaxlm.base.paths import cache_folder, recall, remember
 from jaxlm.data.formats.decoding import blaming
-from jaxlm.data.store.integrity import digest
+from jaxlm.data.store.derived import derived_arrays
 from jaxlm.data.store.prepare import stamp
-
-INDEX_FORMAT = 2
 
 
 def checksum(data: bytes) -> bytes:
@@ -47,30 +46,18 @@ def example_type() -> Any:
 
 
 class RecordFile:
-    """Making one checks the whole file, the first time that it is seen."""
-
     def __init__(self, file: Path) -> None:
         self.file = file
-        memo = cache_folder() / "records" / digest([INDEX_FORMAT, stamp(file)])
-        saved = recall(memo)
-        if saved is None:
-            saved = self.scan_offsets().tobytes()
-            remember(memo, saved)
-        self.index = np.frombuffer(saved, np.int64)
-        self.identity = int(self.index[-1])
 
-    def __len__(self) -> int:
-        return len(self.index) - 1
-
-    def scan_offsets(self) -> np.ndarray:
-        """Each record's offset, and then a checksum of them all."""
+    def scan(self) -> tuple[np.ndarray, int]:
+        """Checks the whole file. Returns each record's offset, and a checksum of all the records."""
         offsets = list[int]()
         whole = 0
         with blaming(self.file), self.file.open("rb") as raw:
             while raw.peek(1):
                 offsets.append(raw.tell())
                 whole = google_crc32c.extend(whole, self.next_record(raw, len(offsets) - 1))
-        return np.array([*offsets, whole], np.int64)
+        return np.array(offsets, np.int64), whole
 
     def fault(self, number: int, problem: str) -> DataError:
         return DataError(f"{self.file}, record {number + 1:,} {problem}")
@@ -86,12 +73,34 @@ class RecordFile:
 
         return take(int.from_bytes(take(8), "little"))
 
-    def __getitem__(self, number: int) -> dict[str, np.ndarray]:
+    def record(self, number: int, offset: int) -> dict[str, np.ndarray]:
         with blaming(self.file), self.file.open("rb") as raw:
-            raw.seek(self.index[number])
+            raw.seek(offset)
             data = self.next_record(raw, number)
         try:
             entries = example_type().FromString(data).features.entries
         except message.DecodeError:
             raise self.fault(number, "is not a tf.train.Example. Give BERT's pre-training files.") from None
         return {entry.key: np.array(entry.value.ints.value or entry.value.floats.value) for entry in entries}
+
+
+class RecordIndex:
+    """Where the records of some files are. The files are checked whole, the first time that they are seen."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        files = [RecordFile(path) for path in paths]
+        arrays = derived_arrays(["records", *map(stamp, paths)], lambda: scan_all(files))
+        counts = arrays["counts"][:]
+        self.files = list(itertools.compress(files, counts))  # those that are not empty
+        self.checksums = arrays["checksums"][:][counts > 0].tolist()
+        self.firsts = [0, *itertools.accumulate(counts[counts > 0].tolist())]
+        self.offsets = arrays["offsets"]
+
+
+def scan_all(files: Sequence[RecordFile]) -> dict[str, np.ndarray]:
+    offsets, checksums = zip(*(file.scan() for file in files), strict=True)
+    return {
+        "offsets": np.concatenate(offsets),
+        "counts": np.array([len(each) for each in offsets]),
+        "checksums": np.array(checksums),
+    }

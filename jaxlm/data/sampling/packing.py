@@ -5,8 +5,11 @@ import collections
 
 import numpy as np
 
+from jaxlm.base.threads import map_on_threads
+from jaxlm.data.remote.store import CONNECTIONS
 from jaxlm.data.sampling.samples import Form, Sample
 from jaxlm.data.store.corpus import Corpus
+from jaxlm.data.store.derived import corpus_arrays
 
 
 def best_fit(sizes: np.ndarray, capacity: int) -> np.ndarray:
@@ -33,6 +36,27 @@ def best_fit(sizes: np.ndarray, capacity: int) -> np.ndarray:
     return result
 
 
+def pack(corpus: Corpus, length: int) -> dict[str, np.ndarray]:
+    """The conversations' starts and counts of tokens, row after row, and where in those each row begins."""
+    starts, lengths = corpus.sequences()
+    long = np.flatnonzero(lengths > length + 1)
+
+    def has_no_target(start: int) -> bool:
+        return not corpus.read(start + 1, length, "mask").any()
+
+    is_useless = map_on_threads(has_no_target, starts[long].tolist(), CONNECTIONS if corpus.is_remote else 1)
+    useless = long[np.array(is_useless, bool)]
+    counts = np.delete(lengths, useless).clip(max=length + 1)
+    rows = best_fit(counts - 1, length)
+    by_row = np.argsort(rows, kind="stable")
+    return {
+        "starts": np.delete(starts, useless)[by_row],
+        "counts": counts[by_row],
+        "row_starts": np.concatenate([[0], np.cumsum(np.bincount(rows))]),
+        "tally": np.array([len(starts), len(long), len(useless)]),
+    }
+
+
 class PackedConversations:
     """One of n tokens takes n - 1 places, since its last is only a target. One that does not fit loses its end."""
 
@@ -40,23 +64,17 @@ class PackedConversations:
         self.corpus = corpus
         self.form = form
         length = form.data.seq_len
-        starts, lengths = corpus.sequences()
-        long = np.flatnonzero(lengths > length + 1)
-        useless = [i for i in long if not corpus.read(int(starts[i]) + 1, length, "mask").any()]
-        self.total = len(starts)
-        self.cut = len(long)
-        self.dropped = len(useless)
-        self.starts = np.delete(starts, useless)
-        self.counts = np.delete(lengths, useless).clip(max=length + 1)
-        rows = best_fit(self.counts - 1, length)
-        self.by_row = np.argsort(rows, kind="stable")
-        self.row_starts = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+        arrays = corpus_arrays(corpus, ["packing", length], lambda: pack(corpus, length))
+        self.starts = arrays["starts"]
+        self.counts = arrays["counts"]
+        self.row_starts = arrays["row_starts"]
+        self.total, self.cut, self.dropped = arrays["tally"][:].tolist()
 
     def __len__(self) -> int:
         return len(self.row_starts) - 1
 
     def __getitem__(self, index: int) -> Sample:
-        members = self.by_row[self.row_starts[index] : self.row_starts[index + 1]]
+        members = slice(self.row_starts.item(index), self.row_starts.item(index + 1))
         spans = list(zip(self.starts[members].tolist(), self.counts[members].tolist(), strict=True))
         tokens = [self.form.checked(self.corpus, *span) for span in spans]
         return self.form.sample(

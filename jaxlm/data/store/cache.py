@@ -12,12 +12,16 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from jaxlm.base.errors import DataError, RunError, unless_transient
 from jaxlm.base.paths import cache_folder, write_whole
 from jaxlm.data.formats.decoding import TextFile, blaming
 from jaxlm.data.formats.names import kind_suffix
 from jaxlm.data.remote.path import RemotePath
+from jaxlm.data.store.derived import KEPT_FROM, derived_arrays
 from jaxlm.data.store.indexed import SUMS, Shard, beside, read_shard
 from jaxlm.data.store.integrity import (
     Probe,
@@ -35,11 +39,17 @@ log = logging.getLogger("jaxlm")
 
 TRIES = 5  # a second builder may be replacing the files just as they are opened
 REMEMBERED_FROM = 2**24  # bytes; a smaller file is quicker to read again
+OPENING_COST = 2**14  # bytes that could be hashed in the time that opening a file takes
 
 
 def memo_of(file: Path) -> Path:
     """A large file is read once, and known from then on by its path, size and times."""
     return cache_folder() / "hashes" / digest(stamp(file))
+
+
+def has_settled(changed: int) -> bool:
+    """A file written this very moment could be written again with no change in its times."""
+    return time.time_ns() - changed > 2e9
 
 
 def content_hash(file: Path, as_text: bool = False) -> str:
@@ -58,12 +68,25 @@ def content_hash(file: Path, as_text: bool = False) -> str:
         for chunk in iter(TextFile(file, raw).read, "") if as_text else ():
             hasher.update(chunk.encode(errors="surrogateescape"))
     value = hasher.hexdigest()
-    # A file written this very moment could be written again with no change in its times.
-    if size >= REMEMBERED_FROM and not is_remote and time.time_ns() - changed > 2e9:
+    if size >= REMEMBERED_FROM and not is_remote and has_settled(changed):
         with contextlib.suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
             write_whole(memo, value)
     return value
+
+
+def content_hashes(files: Sequence[Path], stamps: Sequence[Any]) -> list[str]:
+    """Many local files are read once, and known together from then on by their `stamps`."""
+
+    def hash_all() -> dict[str, np.ndarray]:
+        with ThreadPoolExecutor() as pool:
+            return {"hashes": np.array(list(pool.map(content_hash, files)), "S64")}
+
+    cost = sum(size + OPENING_COST for _, size, *_ in stamps if size < REMEMBERED_FROM)  # a larger one has its own memo
+    is_local = not any(isinstance(file, RemotePath) for file in files)
+    is_kept = is_local and cost >= KEPT_FROM and has_settled(max(changed for *_, changed in stamps))
+    arrays = derived_arrays(["hashes", *stamps], hash_all) if is_kept else hash_all()
+    return arrays["hashes"][:].astype(str).tolist()
 
 
 def open_entry(prefix: Path) -> Shard:
@@ -91,11 +114,10 @@ class Entry(Preparation):
 
     def __init__(self, files: Sequence[Path], encoder: Encoder, label: str) -> None:
         super().__init__(files, encoder, label)
-        self.prefix = self.current_prefix()
+        self.prefix = self.prefix_at(self.stamps)
 
-    def current_prefix(self) -> Path:
-        with ThreadPoolExecutor() as pool:
-            contents = list(zip(map(kind_suffix, self.files), pool.map(content_hash, self.files), strict=True))
+    def prefix_at(self, stamps: Sequence[Any]) -> Path:
+        contents = list(zip(map(kind_suffix, self.files), content_hashes(self.files, stamps), strict=True))
         return cache_folder() / "tokens" / digest([self.settings, self.encoder.skip_bad_lines, contents])
 
     def find(self, probe: Probe = id) -> Shard | None:
@@ -125,7 +147,8 @@ class Entry(Preparation):
 
     def check_files(self) -> None:
         """Other text must never be stored under this key."""
-        if [stamp(file) for file in self.files] != self.stamps and self.current_prefix() != self.prefix:
+        stamps = [stamp(file) for file in self.files]
+        if stamps != self.stamps and self.prefix_at(stamps) != self.prefix:
             raise DataError(f"{self.label} has changed since the run began, and cannot be tokenized now. Restore it.")
 
 

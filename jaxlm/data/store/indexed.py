@@ -182,11 +182,26 @@ def read_shard(prefix: Path, only_ends: bool = False) -> Shard:
     return shard
 
 
-def close_boundaries(boundaries: StoredArray, sequences: int) -> StoredArray | np.ndarray:
+class ClosedBoundaries(StoredArray):
+    """Those that are stored, and then the number of sequences. With fewer than two, each sequence is a document."""
+
+    def __init__(self, stored: StoredArray, sequences: int) -> None:
+        super().__init__(stored.file, stored.dtype, 1 + (sequences if len(stored) < 2 else len(stored)))
+        self.stored = stored
+        self.sequences = sequences
+
+    def __getitem__(self, entries: slice) -> np.ndarray:
+        start, stop, _ = entries.indices(self.count)
+        if len(self.stored) < 2:
+            return np.arange(start, stop)
+        part = self.stored[start:stop]
+        return np.append(part, self.sequences) if start < stop == self.count else part
+
+
+def close_boundaries(boundaries: StoredArray, sequences: int) -> StoredArray:
     """Some writers record no documents, or leave the last one open."""
-    if len(boundaries) < 2:
-        return np.arange(sequences + 1)
-    return np.append(boundaries[:], sequences) if boundaries[-1:][0] < sequences else boundaries
+    is_open = len(boundaries) < 2 or boundaries[-1:][0] < sequences
+    return ClosedBoundaries(boundaries, sequences) if is_open else boundaries
 
 
 def slices_to_check(count: int) -> Iterator[slice]:

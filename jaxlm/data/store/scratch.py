@@ -104,7 +104,7 @@ class Scratch:
             if progress != before:
                 heartbeat()  # for this run's watchdog, since the builder may be another run's
             if not has_said and time.monotonic() - began > 5:
-                log.warning(f"Waiting for another process, which is tokenizing into {builder}.")
+                log.warning(f"Waiting for another process, which is at work in {builder}.")
                 has_said = True
         builder.rename(self.folder)
         return True

@@ -1,7 +1,6 @@
 """BERT's pre-training examples as its own scripts write them: paired and masked already."""
 
 import bisect
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.config.schema import Config
-from jaxlm.data.formats.tfrecord import RecordFile
+from jaxlm.data.formats.tfrecord import RecordIndex
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample
 from jaxlm.data.store.integrity import digest
@@ -23,24 +22,26 @@ FEATURES = SEQUENCES | MASKS | {"next_sentence_labels": "is_random"}
 class BertRecords(Examples):
     def __init__(self, config: Config, files: Sequence[Path], split: str | None, held_out: bool) -> None:
         super().__init__(config)
-        self.files = [file for file in map(RecordFile, files) if len(file)]
-        self.firsts = [0, *itertools.accumulate(map(len, self.files))]
-        self.numbers = part_of(range(self.firsts[-1]), split, held_out)
-        for file in self.files:
-            self.read(file, 0)
+        self.index = RecordIndex(files)
+        self.numbers = part_of(range(self.index.firsts[-1]), split, held_out)
+        for first in self.index.firsts[:-1]:
+            self.read(first)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def identity(self) -> str:
-        return digest([str(self.numbers), *(file.identity for file in self.files)])
+        return digest([str(self.numbers), *self.index.checksums])
 
     def draw(self, index: int, rng: np.random.Generator, is_training: bool) -> Sample:
-        place = bisect.bisect_right(self.firsts, self.numbers[index]) - 1
-        return self.read(self.files[place], self.numbers[index] - self.firsts[place])
+        return self.read(self.numbers[index])
 
-    def read(self, file: RecordFile, number: int) -> Sample:
-        record = file[number]
+    def read(self, entry: int) -> Sample:
+        """`entry` counts the records of all the files."""
+        place = bisect.bisect_right(self.index.firsts, entry) - 1
+        file = self.index.files[place]
+        number = entry - self.index.firsts[place]
+        record = file.record(number, self.index.offsets.item(entry))
         length = self.config.data.seq_len
         most = most_masks(self.config.data)
         missing = [name for name in FEATURES if not len(record.get(name, ()))]

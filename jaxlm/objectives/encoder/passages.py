@@ -8,6 +8,7 @@ import numpy as np
 from jaxlm.base.errors import DataError
 from jaxlm.data.sampling.samples import Form
 from jaxlm.data.store.corpus import Corpus
+from jaxlm.data.store.derived import corpus_arrays
 from jaxlm.data.tokenize.tokenizer import HubTokenizer, Tokenizer
 
 SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\"')]*$")
@@ -30,6 +31,14 @@ def document_edges(corpus: Corpus) -> np.ndarray:
     return np.concatenate([*starts, corpus.shard_starts[-1:]])
 
 
+def passage_index(corpus: Corpus, length: int, frame: int) -> dict[str, np.ndarray]:
+    """Where each document starts in this part of the corpus, and the number of its first passage."""
+    edges = (document_edges(corpus) - corpus.start).clip(0, len(corpus))
+    sizes = np.diff(edges)
+    counts = np.where(sizes - frame < SHORTEST_PASSAGE, 0, np.maximum((sizes + length // 2) // length, 1))
+    return {"edges": edges, "firsts": np.concatenate([[0], np.cumsum(counts)])}
+
+
 class Passages:
     """One for each `length` tokens of a document. None crosses a document's end."""
 
@@ -40,24 +49,24 @@ class Passages:
         self.form = form
         self.tokenizer = tokenizer
         self.length = length
-        self.edges = (document_edges(corpus) - corpus.start).clip(0, len(corpus))
-        sizes = np.diff(self.edges)
         frame = len(tokenizer.frame[0]) + 1
-        counts = np.where(sizes - frame < SHORTEST_PASSAGE, 0, np.maximum((sizes + length // 2) // length, 1))
-        self.firsts = np.concatenate([[0], np.cumsum(counts)])
+        arrays = corpus_arrays(corpus, ["passages", length, frame], lambda: passage_index(corpus, length, frame))
+        self.edges = arrays["edges"]
+        self.firsts = arrays["firsts"]
+        self.count = self.firsts.item(-1)
         self.frame = np.array([*tokenizer.frame[0], *tokenizer.frame[1], tokenizer.eod])
 
     def __len__(self) -> int:
-        return int(self.firsts[-1])
+        return self.count
 
     def document_of(self, index: int) -> int:
-        return int(np.searchsorted(self.firsts, index, "right")) - 1
+        return int(self.firsts.searchsorted(index, "right")) - 1
 
     def __getitem__(self, index: int) -> np.ndarray:
         document = self.document_of(index)
-        offset = int(index - self.firsts[document]) * self.length
-        start = int(self.edges[document]) + offset
-        tokens = self.form.checked(self.corpus, start, min(2 * self.length, int(self.edges[document + 1]) - start))
+        offset = (int(index) - self.firsts.item(document)) * self.length
+        start = self.edges.item(document) + offset
+        tokens = self.form.checked(self.corpus, start, min(2 * self.length, self.edges.item(document + 1) - start))
         tokens = tokens[~np.isin(tokens, self.frame)].astype(np.int32)
         ends = np.flatnonzero(ends_a_sentence(self.tokenizer)[tokens[: len(tokens) // 2]])
         return tokens[ends[0] + 1 if offset and len(ends) else 0 :][: self.length]

@@ -9,6 +9,7 @@ from jaxlm.config.schema import Config
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.samples import Form, Sample
 from jaxlm.data.store.corpus import Corpus
+from jaxlm.data.store.derived import Array, corpus_arrays
 from jaxlm.data.store.integrity import digest
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.objectives.encoder.framing import framed
@@ -27,6 +28,12 @@ def query_row(tokenizer: Tokenizer, query: np.ndarray, length: int) -> dict[str,
     return {"queries": row["inputs"], "query_lengths": row["lengths"]}
 
 
+def title_edges(titles: Corpus | Sequence[str]) -> Array:
+    if not isinstance(titles, Corpus):
+        return np.arange(len(titles) + 1)
+    return corpus_arrays(titles, ["titles"], lambda: {"edges": document_edges(titles)})["edges"]
+
+
 class ClozeBlocks(Examples):
     """`titles` has one for each document: as a corpus, as texts, or empty if there are none."""
 
@@ -37,7 +44,7 @@ class ClozeBlocks(Examples):
         self.tokenizer = tokenizer
         self.titles = titles
         self.passages = Passages(corpus, form, tokenizer, config.data.seq_len - 3)
-        self.title_edges = document_edges(titles) if isinstance(titles, Corpus) else np.arange(len(titles) + 1)
+        self.title_edges = title_edges(titles)
         if len(titles) and len(self.title_edges) != len(self.passages.edges):
             raise DataError(
                 f"{corpus.name} has {len(self.passages.edges) - 1:,} documents and {len(self.title_edges) - 1:,} "
@@ -67,7 +74,7 @@ class ClozeBlocks(Examples):
         if not (is_training and rng.random() < data.cloze.query_in_block):
             del sentences[chosen]
         title = self.title(document := self.passages.document_of(index))
-        is_whole = self.passages.firsts[document + 1] - self.passages.firsts[document] == 1
+        is_whole = self.passages.firsts.item(document + 1) - self.passages.firsts.item(document) == 1
         counts = data.cloze.single_sentences or not is_whole or bool(self.passages.sentence_starts(tokens))
         passage = passage_row(self.tokenizer, title, np.concatenate(sentences), data.seq_len)
         return self.padded(passage | query_row(self.tokenizer, query, data.cloze.query_length) | {"weights": counts})
