@@ -28,6 +28,7 @@ class Grown:
     def __init__(self, parts: Sequence[Windows | PackedConversations], added: Sequence[Generation]) -> None:
         self.parts = parts
         self.added = added
+        self.corpus = parts[0].corpus  # tells where the source lies, such as in a store that is read ahead
         self.firsts = [0, *itertools.accumulate(map(len, parts))]
 
     def __len__(self) -> int:
