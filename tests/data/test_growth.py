@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import json
 import shutil
+import uuid
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -14,12 +16,14 @@ from jaxlm.base.errors import DataError
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.run_folder import config_json, write_record
 from jaxlm.config.load import parse_config
+from jaxlm.data.sampling.ahead import is_remote
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.generations import Generations
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.main import run_command
 from jaxlm.training.resume import Changes
+from tests.data.stores import prepare, raw_corpus
 from tests.helpers import assert_close, flags, rows, sentences, tiny, training_batches, write_jsonl, write_pair
 
 
@@ -172,19 +176,35 @@ def test_of_two_sources_with_the_same_tokens_one_may_grow(run, shards, tmp_path)
 
 
 def test_conversations_are_packed_by_generation_and_each_is_read_once(tmp_path):
-    def prepare(name, answers):
+    def add_chats(name, answers):
         file = write_jsonl(tmp_path / "chat.jsonl", [dict(prompt="q", completion=answer) for answer in answers])
-        assert run_command(["prepare", str(file), "--tokenizer=bytes", f"--out={tmp_path}/shards/{name}"]) == 0
+        assert prepare(file, tmp_path / "shards" / name) == 0
 
     run = Run(tmp_path)
-    prepare("m", "ABCDEF")
+    add_chats("m", "ABCDEF")
     run.start(1, data=dict(seq_len=32))
-    prepare("a", "GHIJ")
+    add_chats("a", "GHIJ")
     run.start(data=dict(seq_len=32))
     targets = np.concatenate([run.batches.batch(step)["targets"].ravel() for step in range(5)])
     counts = collections.Counter(chr(token) for token in targets)
     assert [counts[letter] for letter in "ABCDEFGHIJ"] == [1] * 10
     assert run.batches.usage()[0]["conversations"] == 10
+
+
+def test_a_manifest_in_a_store_grows_as_a_local_one_does_and_is_still_read_ahead(tmp_path):
+    raw = raw_corpus(tmp_path / "raw", files=2, records=5)
+    url = f"memory://{uuid.uuid4().hex}"
+    runs = {f"{tmp_path}/out/corpus": Run(tmp_path), f"{url}/corpus": Run(tmp_path)}
+    for name in ("m", "a"):
+        write_jsonl(raw / f"{name}.jsonl", [name * 50])
+        assert prepare(raw, tmp_path / "out/corpus", "--shard=0/1") == 0
+        fsspec.filesystem("memory").put(f"{tmp_path}/out/", url, recursive=True)
+        for path, run in runs.items():
+            run.start(30, data=dict(train=path))
+    local, remote = runs.values()
+    assert "has gained 1 shard, with 51 tokens" in remote.changes.added[0]
+    assert remote.seen == local.seen
+    assert is_remote(remote.batches.samples["train"])
 
 
 def test_inspect_shows_every_earlier_step_through_growths_and_a_new_seed(run, shards, tmp_path, capsys):

@@ -107,7 +107,7 @@ class Generations:
         """`known` has each name's last identity, and `used` each identity's samples. An `obstacle` forbids growth."""
         stored = collections.Counter(map(unnumbered, {*known.values(), *used}))
         unchanged = {source: self.find_unchanged(source, known, sorted(stored)) for source in self.sharded}
-        unclaimed = stored - collections.Counter(unchanged.values())
+        unclaimed = stored - collections.Counter(filter(None, unchanged.values()))
         for source in self.sharded:
             identity = known.get(source.name)
             if identity and unchanged[source] == unnumbered(identity):
