@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxlm.base.errors import ConfigError
 from jaxlm.base.hub import WAYS_TO_NAME
+from jaxlm.base.secrets import with_plain_urls
 from jaxlm.config.components import Components
 from jaxlm.config.files import ConfigFile
 from jaxlm.config.load import parse_config, read_components, read_config
@@ -31,7 +32,7 @@ class Parser(argparse.ArgumentParser):
         words = {word.lstrip("-").partition("=")[0] for word in message.split() if word.startswith("--")}
         keys = [key for key, _ in walk() if "unrecognized" in message and words & {key, key.rpartition(".")[2]}]
         hint = f"Did you mean {OVERRIDE}{keys[0]}?" if keys else f"See {self.prog} --help."
-        raise ConfigError(f"{message}. {hint}")
+        raise ConfigError(f"{with_plain_urls(message)}. {hint}")
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

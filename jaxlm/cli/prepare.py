@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.secrets import HUB_CHOICE
 from jaxlm.cli.flags import number
 
 if TYPE_CHECKING:
@@ -60,7 +61,10 @@ def specs_of(args: argparse.Namespace) -> list[str]:
     """A folder is meant as such here, even if an earlier output has the same name."""
     from jaxlm.data.remote.path import data_path
 
-    return [f"{spec}/" if spec != "builtin" and data_path(spec).is_dir() else spec for spec in args.inputs]
+    def is_folder(spec: str) -> bool:
+        return spec != "builtin" and not HUB_CHOICE.search(spec) and data_path(spec).is_dir()
+
+    return [f"{spec}/" if is_folder(spec) else spec for spec in args.inputs]
 
 
 def input_files(specs: list[str]) -> list[Path]:

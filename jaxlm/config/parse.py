@@ -14,12 +14,17 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from jaxlm.base.errors import ConfigError, did_you_mean, either
+from jaxlm.base.secrets import with_plain_urls
 from jaxlm.config.schema import REQUIRED, Config, Custom, keys_of
 
 BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 KIND_NAMES = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text that is not empty"}
 BOUNDS = {"low": (operator.ge, "at least"), "above": (operator.gt, "more than"), "below": (operator.lt, "less than")}
 UNBOUNDED = dict.fromkeys(BOUNDS)
+
+
+def quoted(value: Any) -> str:
+    return with_plain_urls(repr(value))
 
 
 def unwrap(field: dataclasses.Field[Any]) -> tuple[Any, bool]:
@@ -68,7 +73,7 @@ def parse_section(section: Any, values: Any, prefix: str = "") -> Any:
         values = {name: getattr(values, name) for name in fields}
     if not isinstance(values, Mapping):
         raise ConfigError(
-            f"{prefix[:-1] or 'The config'} is a section, not {values!r}. "
+            f"{prefix[:-1] or 'The config'} is a section, not {quoted(values)}. "
             f"Set its keys: {', '.join(prefix + name for name in fields)}."
         )
     for name in values:
@@ -101,7 +106,7 @@ def as_sequence(value: Any, key: str) -> list[Any]:
             value = ast.literal_eval(value or "()")
         except (ValueError, SyntaxError, TypeError):
             raise ConfigError(
-                f"{key} must be a Python tuple such as (1, 2) or ({{'name': 'a'}},), not {value!r}."
+                f"{key} must be a Python tuple such as (1, 2) or ({{'name': 'a'}},), not {quoted(value)}."
             ) from None
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
@@ -109,7 +114,9 @@ def as_sequence(value: Any, key: str) -> list[Any]:
 def parse_value(kind: Any, value: Any, key: str, bounds: Mapping[str, Any] = UNBOUNDED) -> Any:
     if kind is Custom:
         if not isinstance(value, Mapping):
-            raise ConfigError(f"{key} is a section, not {value!r}. Set keys in it, as in config.{key}.weight = 0.1.")
+            raise ConfigError(
+                f"{key} is a section, not {quoted(value)}. Set keys in it, as in config.{key}.weight = 0.1."
+            )
         return Custom(value)
     if dataclasses.is_dataclass(kind):
         return parse_section(kind, value, key + ".")
@@ -117,11 +124,13 @@ def parse_value(kind: Any, value: Any, key: str, bounds: Mapping[str, Any] = UNB
         choices = {str(choice): choice for choice in typing.get_args(kind)}
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         if str(value) not in choices:
-            raise ConfigError(f"{key} must be {either(choices)}, not {value!r}.{did_you_mean(str(value), choices)}")
+            raise ConfigError(
+                f"{key} must be {either(choices)}, not {quoted(value)}.{did_you_mean(str(value), choices)}"
+            )
         return choices[str(value)]
     parsed = as_scalar(kind, value)
     if parsed is None:
-        raise ConfigError(f"{key} must be {KIND_NAMES[kind]}, not {value!r}.")
+        raise ConfigError(f"{key} must be {KIND_NAMES[kind]}, not {quoted(value)}.")
     for name, (holds, words) in BOUNDS.items():
         if bounds[name] is not None and not holds(parsed, bounds[name]):
             raise ConfigError(f"{key} must be {words} {bounds[name]}, not {parsed}.")

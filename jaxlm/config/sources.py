@@ -51,6 +51,10 @@ def eval_sources(config: Config) -> list[Source]:
     return list(with_text_fields(data, tuple(sets)))
 
 
+def opened_sources(config: Config) -> list[Source]:
+    return [*training_sources(config), *(eval_sources(config) if config.eval.every else ())]
+
+
 def uses_builtin(config: Config) -> bool:
     return any(source.path == "builtin" for source in (*training_sources(config), *eval_sources(config)))
 

@@ -14,6 +14,7 @@ from jaxlm.config.layer_kinds import block_count, has_attention, window_of
 from jaxlm.config.layouts import bubble, describe_mesh, device_count
 from jaxlm.config.schema import Config, as_dict
 from jaxlm.config.sources import training_sources
+from jaxlm.data.remote.retries import waiting_unless
 from jaxlm.data.sampling.batches import Schedule
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.data.sampling.usage import usage_of
@@ -57,7 +58,8 @@ def source_usage(config: Config) -> list[dict[str, Any]]:
     sources.has_segments = True  # no source then opens the others to learn that, so a missing one hides nothing
     for source in training_sources(config):
         try:
-            rows.append(usage_of(source, sources.training(source), used[source.name]))
+            with waiting_unless(lambda: True):  # a plan waits for no store
+                rows.append(usage_of(source, sources.training(source), used[source.name]))
         except (ConfigError, DataError) as error:
             rows.append(usage_of(source, None, used[source.name]) | {"epochs": None, "unknown_because": str(error)})
     return rows

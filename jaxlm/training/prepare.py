@@ -25,9 +25,10 @@ from jaxlm.config.devices import accumulation_steps, on_devices
 from jaxlm.config.parse import flattened
 from jaxlm.config.safeguards import check_watched_names, watched_evaluation_metrics
 from jaxlm.config.schema import Config
-from jaxlm.config.sources import eval_sources, training_sources, uses_builtin
+from jaxlm.config.sources import eval_sources, opened_sources, training_sources, uses_builtin
 from jaxlm.data.formats.builtin import copy_builtin
 from jaxlm.data.reading import CURRENT, reading_of
+from jaxlm.data.remote.hub import data_set_commits
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.generations import Generations
@@ -201,7 +202,9 @@ def settle_commits(config: Config, checkpoint: Manifest | None, peers: Peers) ->
         kinds[config.train.init_from] = "model"
 
     def find_commits() -> dict[str, str | None]:
-        return {name: commit_of(name, kind) for name, kind in kinds.items() if name and name not in recorded}
+        found = {name: commit_of(name, kind) for name, kind in kinds.items() if name and name not in recorded}
+        paths = [source.path for source in opened_sources(config)] + [config.data.cloze.titles or ""]
+        return found | data_set_commits(paths, known=recorded)
 
     commits = recorded | {name: commit for name, commit in peers.first(find_commits).items() if commit}
     pin_commits(commits)

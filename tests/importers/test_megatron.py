@@ -118,6 +118,21 @@ def test_a_path_that_a_blend_names_twice_gets_both_weights(tmp_path):
     assert [(source.path, source.weight) for source in config.data.mixture] == [("a/web", 4), ("a/books", 2)]
 
 
+def test_urls_are_carried_over_as_they_are_and_one_with_a_password_is_refused(tmp_path):
+    urls = ["s3://bucket/web", "gs://bucket/a/books", "hf://datasets/org/name@v1?subset=a&split=b"]
+    variables = f"ROOT=s3://bucket\nBOOKS=$(dirname gs://bucket/a/b)/books\nHUB='{urls[2]}'\n"
+    recipes = [
+        variables + SCRIPT + '--data-path 1 ${ROOT}/web 2 $BOOKS 3 "$HUB"',
+        nemo(model=f"data: {{data_prefix: [1, '{urls[0]}', 2, '{urls[1]}', 3, '{urls[2]}']}}"),
+    ]
+    for recipe in recipes:
+        _, account, config = of_text(tmp_path, recipe)
+        assert [source.path for source in config.data.mixture] == urls
+        assert "not on this machine" not in str(account)
+    status, error, _ = of_text(tmp_path, SCRIPT + "--data-path s3://id:hunter2@bucket/web")
+    assert status == 2 and "plain URL" in error and "hunter2" not in error
+
+
 def test_flags_for_speed_logs_and_checkpoints_leave_the_config_as_it_is(tmp_path):
     flags = (
         "--no-rope-fusion --overlap-moe-expert-parallel-comm --disable-tp-comm-bulk-wgrad --log-energy --use-sharp "

@@ -25,6 +25,7 @@ from jaxlm.data.formats.names import (
     unpacked,
 )
 from jaxlm.data.formats.splits import PREFERRED, splits_in, warn_if_held_out
+from jaxlm.data.remote import hub
 from jaxlm.data.remote.path import RemotePath, data_path
 from jaxlm.data.store.cache import content_hash
 from jaxlm.data.store.indexed import COMPANIONS, NOTE, SUMS, beside
@@ -72,7 +73,7 @@ def matches_of(folder: Path, pattern: Sequence[str]) -> list[Path]:
 
 def glob_matches(path: Path) -> list[Path]:
     if isinstance(path, RemotePath):
-        return sorted(RemotePath(*path.parts[:2]).matches(path.parts[2:]))
+        return sorted(RemotePath(*path.parts[: path.root_parts]).matches(path.parts[path.root_parts :]))
     return sorted(matches_of(Path(), path.parts))
 
 
@@ -111,13 +112,18 @@ def repeats(files: Sequence[Path]) -> Reasons:
     return dict.fromkeys(set(files) - set(kept.values()), "repeats")
 
 
-def choose_in(folder: Path, held_out: bool) -> Reasons:
-    listed = ((parent, [MANIFEST] if {MANIFEST, PLAN} & {*names} else names) for parent, names in walk(folder))
-    found = [parent / name for parent, names in listed for name in names if not name.startswith(".")]
+def reasons_by_name(files: Sequence[Path]) -> Reasons:
     reasons: Reasons = {}
-    for file in sorted(index_if_paired(file) for file in found if not is_leftover(file)):
+    for file in sorted(index_if_paired(file) for file in files if not is_leftover(file)):
         unknown = "files of no known kind" if rank_of(file) is None else None
         reasons[file] = "side files" if SIDE_FILE.fullmatch(unpacked(file).name) else unknown
+    return reasons
+
+
+def choose_in(folder: Path, held_out: bool, named: str | None = None) -> Reasons:
+    listed = ((parent, [MANIFEST] if {MANIFEST, PLAN} & {*names} else names) for parent, names in walk(folder))
+    found = [parent / name for parent, names in listed for name in names if not name.startswith(".")]
+    reasons = reasons_by_name(found)
     reasons |= dict.fromkeys(stray_arrow_files(list(reasons)), "caches and earlier saves of datasets")
     ranks = {file: rank_of(file) or 0 for file, reason in reasons.items() if not reason}
     lowest = min(ranks.values(), default=0)
@@ -126,9 +132,27 @@ def choose_in(folder: Path, held_out: bool) -> Reasons:
     linked = {identity(file): split for file, split in splits.items() if split}
     splits = {file: split or linked.get(identity(file), "train") for file, split in splits.items()}
     wanted = next((split for split in PREFERRED[held_out] if split in splits.values()), None)
-    if linked and wanted != PREFERRED[held_out][0]:
+    if named is not None and splits:
+        wanted = hub.choose_split(str(folder), named, sorted(set(map(str, splits.values()))), held_out)
+    elif linked and wanted != PREFERRED[held_out][0]:
         warn_once(f"{folder} has no {PREFERRED[held_out][0]} split, so its {wanted} split is taken.")
     return reasons | {file: f"the {split} split" for file, split in splits.items() if split != wanted}
+
+
+def choose_on_hub(spec: str, url: hub.HubUrl, held_out: bool) -> Reasons:
+    """One split of one subset. A path narrows it."""
+    root = RemotePath(url.root())
+    subset = hub.choose_subset(url, root)
+    if subset.patterns:
+        split = hub.choose_split(spec, url.split, subset.patterns, held_out)
+        reasons = reasons_by_name(hub.files_of_split(spec, subset, split))
+    else:
+        reasons = choose_in(subset.folder, held_out, url.split)
+    wanted = {index_if_paired(match) for match in glob_matches(root / url.path)}
+    reasons = {file: why for file, why in reasons.items() if not wanted.isdisjoint((file, *file.parents))}
+    if url.path and None not in reasons.values():
+        raise DataError(f"No file matches {spec}: its subset and split have none in {url.path}. Leave out either part.")
+    return reasons
 
 
 def taken_files(spec: str, reasons: Reasons) -> list[Path]:
@@ -137,8 +161,9 @@ def taken_files(spec: str, reasons: Reasons) -> list[Path]:
     reasons = {file: why for file, why in reasons.items() if is_manifest(file) or file.parent not in listing}
     reasons = reasons | repeats([file for file, reason in reasons.items() if not reason])
     groups = collections.defaultdict(list)
+    folder = f"{data_path(spec)}/"
     for file, reason in reasons.items():
-        groups[reason].append(str(file).removeprefix(f"{data_path(spec)}/"))
+        groups[reason].append(str(file).removeprefix(folder))
     names = groups.pop(None, [])
     left = "".join(f" Left out {reason}, such as {some(files, 4)}." for reason, files in groups.items())
     if not names:
@@ -151,12 +176,17 @@ def taken_files(spec: str, reasons: Reasons) -> list[Path]:
 
 def can_be_prefix(path: Path) -> bool:
     """A bucket cannot, since no file stands beside it."""
-    return len(path.parts) > 2 if isinstance(path, RemotePath) else bool(path.name)
+    return len(path.parts) > path.root_parts if isinstance(path, RemotePath) else bool(path.name)
 
 
 def find_files(spec: str, held_out: bool = False) -> list[Path]:
     """In a fixed order, a pair as its `.idx`. A folder gives its training split, or its validation split."""
     path = data_path(spec)
+    url = hub.hub_url(spec)
+    if url and (url.has_query or not url.path):
+        files = taken_files(spec, choose_on_hub(spec, url, held_out))
+        check_one_kind(spec, files)
+        return files
     may_be_prefix = can_be_prefix(path) and not (path.is_file() or spec.endswith("/"))
     if may_be_prefix and any((folder_of(path) / name).exists() for name in (MANIFEST, PLAN)):
         return [folder_of(path) / MANIFEST]

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import huggingface_hub
-
 from jaxlm.base.errors import some, unless_transient
 from jaxlm.base.log import warn_once
+from jaxlm.data.formats.cards import CARD, subsets_in
 from jaxlm.data.formats.names import TEXT_SUFFIXES, kind_suffix, unpacked
 
 # The words of Hugging Face's `datasets`.
@@ -41,32 +40,31 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None
     return found
 
 
-def listed_files(card: Path) -> Iterator[tuple[Path, str | None]]:
+def role_of(split: str) -> str | None:
+    """`validation` for `dev_matched`."""
+    word = SPLIT_WORD.search(split)
+    return word.lastgroup if word else None
+
+
+def listed_files(folder: Path, card: bytes) -> Iterator[tuple[Path, str | None]]:
     """A README's `data_files` with their splits: those of its default config, or of all if it has none."""
-    configs = (huggingface_hub.metadata_load(card) or {}).get("configs", [])
-    for config in [each for each in configs if each.get("default") or each["config_name"] == "default"] or configs:
-        entries = config.get("data_files", [])
-        for entry in entries if isinstance(entries, list) else [entries]:
-            split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-            word = SPLIT_WORD.search(split)
-            for pattern in patterns if isinstance(patterns, list) else [patterns]:
-                inside = Path(config.get("data_dir", ""), re.sub(r"\*\*$", "**/*", pattern))
-                if ".." in inside.parts:
-                    raise ValueError("The pattern leaves the folder.")
-                yield from ((file, word.lastgroup if word else split) for file in card.parent.glob(str(inside)))
+    subsets = subsets_in(folder, card)
+    defaults = [subset for subset in subsets.values() if subset.is_default]
+    if len(subsets) > 1 and not defaults:
+        warn_once(f"{folder} has no default subset, so all are taken: {some(subsets)}. For one, give its files.")
+    for subset in defaults or subsets.values():
+        for split, patterns in subset.patterns.items():
+            yield from ((file, role_of(split) or split) for pattern in patterns for file in subset.matches(pattern))
 
 
 def saved_splits(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
     """Those of a `DatasetDict`, which has a folder for each."""
-    names = {file: file.parent.name for file in files if file.parent.parent == folder}
-    words = {file: SPLIT_WORD.search(name) for file, name in names.items()}
-    return {file: word.lastgroup if word else names[file] for file, word in words.items()}
+    return {file: role_of(file.parent.name) or file.parent.name for file in files if file.parent.parent == folder}
 
 
 def splits_in(folder: Path, files: Sequence[Path]) -> dict[Path, str | None]:
-    card = folder / "README.md"
     with unless_transient(Exception):  # a README may hold anything
-        listed = dict(listed_files(card)) if card.is_file() else {}
+        listed = dict(listed_files(folder, (folder / CARD).read_bytes())) if (folder / CARD).is_file() else {}
         if (folder / "dataset_dict.json").is_file() and all(file.suffix == ".arrow" for file in files):
             listed = saved_splits(folder, files)
         if "train" not in listed.values():  # such as a split for each language

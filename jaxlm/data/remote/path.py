@@ -5,15 +5,23 @@ import errno
 import fnmatch
 import glob
 import io
+import itertools
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PosixPath
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from jaxlm.base.errors import DataError
 from jaxlm.base.secrets import URL, check_plain_url
+from jaxlm.base.threads import map_on_threads
+from jaxlm.data.remote.hub import hub_url
 from jaxlm.data.remote.store import FOLDER, Store, store_of
 from jaxlm.data.remote.stream import Stream
+
+Remote = TypeVar("Remote", bound="RemotePath")
+
+LISTED_AT_ONCE = 16  # folders
 
 
 class RemotePath(PosixPath):
@@ -26,6 +34,11 @@ class RemotePath(PosixPath):
     def store(self) -> Store:
         return store_of(self.parts[0].removesuffix(":"))
 
+    @property
+    def root_parts(self) -> int:
+        """Those that name its bucket, its host or its repository."""
+        return 4 if self.parts[:2] == ("hf:", "datasets") else 2
+
     def stat(self, **_: Any) -> Any:
         status = self.store.status(str(self))
         if status is None:
@@ -33,7 +46,7 @@ class RemotePath(PosixPath):
         return status
 
     def exists(self, **_: Any) -> bool:
-        return len(self.parts) > 1 and self.store.has(str(self))
+        return len(self.parts) >= self.root_parts and self.store.has(str(self))
 
     def is_file(self, **_: Any) -> bool:
         return self.exists() and stat.S_ISREG(self.stat().st_mode)
@@ -54,25 +67,27 @@ class RemotePath(PosixPath):
         listing = self.store.listing(str(self))
         return [name for name in listing if listing[name] == FOLDER], [n for n in listing if listing[n] != FOLDER]
 
-    def folders_below(self) -> Iterator[Self]:
+    def folders_below(self) -> list[Self]:
         """With this one, and without the hidden ones."""
-        yield self
-        for name in self.folders_and_files()[0]:
-            if not name.startswith("."):
-                yield from (self / name).folders_below()
+        found = list[Self]()
+        level = [self]
+        while level:
+            found += level
+            level = entries_like(level, "*", only_folders=True)
+        return found
 
     def matches(self, pattern: Sequence[str]) -> list[Self]:
-        if not pattern:
-            return [self] if self.exists() else []
-        part, *rest = pattern
-        if part == "**":
-            return [match for folder in self.folders_below() for match in folder.matches(rest or ["*"])]
-        names = [part]
-        if glob.escape(part) != part:
-            folders, files = self.folders_and_files()
-            named = fnmatch.filter(folders if rest else folders + files, part)
-            names = [name for name in named if name[0] != "." or part[0] == "."]
-        return [match for name in names for match in (self / name).matches(rest)]
+        parts = [*pattern, "*"] if pattern and pattern[-1] == "**" else pattern
+        paths = [self]
+        for number, part in enumerate(parts, 1):
+            if part == "**":
+                paths = [folder for path in paths for folder in path.folders_below()]
+            elif glob.escape(part) == part:
+                paths = [path / part for path in paths]
+            else:
+                paths = entries_like(paths, part, only_folders=number < len(parts))
+        exist = map_on_threads(RemotePath.exists, paths, LISTED_AT_ONCE)
+        return list(itertools.compress(paths, exist))
 
     def glob(self, pattern: Any, **_: Any) -> Any:
         return iter(self.matches(Path(pattern).parts))
@@ -92,10 +107,30 @@ class RemotePath(PosixPath):
             self.store.delete(str(self))
 
 
+def entries_like(folders: Sequence[Remote], pattern: str, only_folders: bool) -> list[Remote]:
+    found = []
+    listings = map_on_threads(RemotePath.folders_and_files, folders, LISTED_AT_ONCE)
+    for folder, (inner, files) in zip(folders, listings, strict=True):
+        names = fnmatch.filter(inner if only_folders else inner + files, pattern)
+        found += [folder / name for name in names if name[0] != "." or pattern[0] == "."]
+    return found
+
+
+def check_unchanged(files: Sequence[Path]) -> None:
+    """`stat` only repeats what the store said first, so this asks again."""
+    remote = [file for file in files if isinstance(file, RemotePath)]
+    changed = map_on_threads(lambda file: file.store.has_changed(str(file)), remote, LISTED_AT_ONCE)
+    for file in itertools.compress(remote, changed):
+        raise DataError(f"{file} changed while it was read. Run the command again once it is written.")
+
+
 def data_path(spec: str) -> Path:
-    """From what a user has typed."""
+    """From what a user has typed. One on the hub gets its commit, and loses its subset and split."""
     url = URL.match(spec)
     if url is None or url[1].lower() == "file":
         return Path(spec[url.end() :] if url else spec).expanduser()
     check_plain_url(spec, "A data path")
+    on_hub = hub_url(spec)
+    if on_hub:
+        return RemotePath(on_hub.root(), on_hub.path)
     return RemotePath(f"{url[1].lower()}://{spec[url.end() :]}")

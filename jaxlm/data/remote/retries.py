@@ -25,7 +25,7 @@ REMIND_SECONDS = 60.0
 CREDENTIALS = {
     "s3": "Check AWS_PROFILE or AWS_ACCESS_KEY_ID, and AWS_ENDPOINT_URL. A public bucket needs FSSPEC_S3_ANON=true",
     "gs": "Check GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
-    "hf": "If it is private or gated, accept its terms on the hub and run `hf auth login`",
+    "hf": "If it is private or gated, accept its terms on the hub, and set HF_TOKEN or run `hf auth login`",
 }
 
 
@@ -62,7 +62,8 @@ def may_pass(error: Exception) -> bool:
 
 def is_denial(error: Exception) -> bool:
     has_no_keys = any("Credential" in type(each).__name__ for each in causes(error))
-    return isinstance(error, PermissionError) or http_status(error) in (401, 403) or has_no_keys
+    is_forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # as gcsfs puts it
+    return is_forbidden or http_status(error) in (401, 403) or has_no_keys
 
 
 def reason_for(error: Exception) -> str:
@@ -75,7 +76,7 @@ def lasting_fault(url: str, error: Exception) -> Exception:
     if is_denial(error):
         advice = CREDENTIALS.get(url.partition(":")[0], "Check the credentials that fsspec has for it")
         return Denied(f"Access to {url} is denied ({reason_for(error)}). {advice}.")
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
+    if isinstance(error, FileNotFoundError | NotADirectoryError) or http_status(error) == 404:
         return FileNotFoundError(errno.ENOENT, "No such file", url)
     return StoreError(f"The request for {url} failed ({reason_for(error)}).")
 

@@ -1,5 +1,6 @@
 """One protocol's file system. What it has said of files and folders is kept until `forget_listings`."""
 
+import collections
 import contextlib
 import datetime
 import functools
@@ -15,7 +16,7 @@ from urllib.parse import unquote
 from jaxlm.base.errors import DataError
 from jaxlm.base.log import warn_once
 from jaxlm.base.secrets import without_keys
-from jaxlm.data.remote.retries import Denied, StoreError, Waiter
+from jaxlm.data.remote.retries import Denied, Result, StoreError, Waiter
 
 CONNECTIONS = 128
 ANSWER_SECONDS = 10.0  # for a read, and then as long as its bytes take at the slowest rate
@@ -73,21 +74,32 @@ class Store:
     def __init__(self, protocol: str) -> None:
         self.fs = file_system(protocol)
         self.is_web = protocol in ("http", "https")
-        self.ask = Waiter().ask
+        self.is_hub = protocol == "hf"
+        self.waiters = collections.defaultdict[str, Waiter](Waiter)
         self.listings: dict[str, Listing] = {}
         self.statuses: dict[str, Status | None] = {}
         self.copies: dict[str, IO[bytes]] = {}
         self.lock = threading.Lock()
 
+    def ask(self, url: str, request: Callable[[], Result]) -> Result:
+        """That one web server has answered says nothing of another's address."""
+        with self.lock:
+            waiter = self.waiters[url.split("/")[2] if self.is_web else ""]
+        return waiter.ask(url, request)
+
+    def time_limit(self, size: int = 0) -> dict[str, float]:
+        return {"timeout": ANSWER_SECONDS + size / SLOWEST_RATE} if self.fs.async_impl else {}
+
     def listing(self, folder: str) -> Listing:
         """Empty if there is no such folder."""
-        if folder not in self.listings:
+        listings = self.listings  # so that an answer from before a `forget` is forgotten too
+        if folder not in listings:
             found: Listing = {}
             with contextlib.suppress(FileNotFoundError):
                 infos = self.ask(folder, lambda: self.fs.ls(folder + "/" * self.is_web, detail=True))
                 found = self.links(folder, infos) if self.is_web else self.entries(folder, infos)
-            self.listings[folder] = found
-        return self.listings[folder]
+            listings[folder] = found
+        return listings[folder]
 
     def entries(self, folder: str, infos: list[dict[str, Any]]) -> Listing:
         """Some tools mark a folder by an empty object of its name."""
@@ -104,19 +116,26 @@ class Store:
         """None if nothing is there."""
         folder, _, name = url.rpartition("/")
         if folder in self.listings and not self.is_web:
-            return self.listings[folder].get(name)
-        if url not in self.statuses:
+            return self.listing(folder).get(name)
+        statuses = self.statuses
+        if url not in statuses:
             try:
-                self.statuses[url] = self.look_up(url)
+                statuses[url] = self.look_up(url)
             except FileNotFoundError:
-                self.statuses[url] = None
-        return self.statuses[url]
+                statuses[url] = None
+        return statuses[url]
 
     def look_up(self, url: str) -> Status:
-        info = self.ask(url, lambda: self.fs.info(url))
+        info = self.ask(url, lambda: self.fs.info(url, **self.time_limit()))
         if info["size"] is None and status_of(info) != FOLDER:  # a web server need not say
             info["size"] = len(self.keep_whole(url, self.read(url)))
         return status_of(info)
+
+    def has_changed(self, url: str) -> bool:
+        """Since the store first spoke of it."""
+        known = self.status(url)
+        now = self.look_up(url)
+        return known is None or (known.st_size, known.version) != (now.st_size, now.version)
 
     def has(self, url: str) -> bool:
         """A web server that lists nothing may answer 403 for a file that it lacks."""
@@ -133,8 +152,8 @@ class Store:
             if url in self.copies:
                 self.copies[url].seek(start)
                 return self.copies[url].read(stop - start)
-        limit = {"timeout": ANSWER_SECONDS + (stop - start) / SLOWEST_RATE} if self.fs.async_impl else {}
-        data = self.ask(url, lambda: self.fs.cat_file(url, start=start, end=stop, **limit))
+        options = {"cache_type": "none"} if self.is_hub else self.time_limit(stop - start)  # or it reads 5 MiB more
+        data = self.ask(url, lambda: self.fs.cat_file(url, start=start, end=stop, **options))
         if len(data) == size > stop - start:
             return self.keep_whole(url, data)[start:stop]
         if len(data) != stop - start:
@@ -152,7 +171,7 @@ class Store:
         return data
 
     def change(self, url: str, request: Callable[[], object]) -> None:
-        if self.is_web or "hf" in self.fs.protocol:
+        if self.is_web or self.is_hub:
             raise DataError(f"{url} can only be read. Write to a folder, or to object storage such as s3://.")
         try:
             self.ask(url, request)

@@ -13,8 +13,8 @@ THREADS_FOR_A_BATCH = 32
 
 
 def is_remote(samples: object) -> bool:
-    corpus = getattr(samples, "corpus", None)
-    return corpus is not None and corpus.is_remote
+    """Samples that have no `corpus` say so themselves."""
+    return getattr(getattr(samples, "corpus", samples), "is_remote", False)
 
 
 class ReadAhead(Generic[Batch]):

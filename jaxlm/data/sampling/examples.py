@@ -18,6 +18,7 @@ class Examples(abc.ABC):
     """One epoch. Training draws each example afresh, and indexing gives the form that evaluation sees."""
 
     is_slow = False  # worth reading on many threads
+    is_remote = False  # and far ahead
     remark = ""  # for the user, about what was found or left out
 
     def __init__(self, config: Config, fields: Mapping[str, Field] | None = None) -> None:

@@ -15,7 +15,7 @@ from jaxlm.base.hub import at_commit
 from jaxlm.base.log import warn_once
 from jaxlm.config.objectives import Field, objective_spec, user_objective
 from jaxlm.config.schema import Config, Source
-from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, training_sources, uses_builtin
+from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, opened_sources, training_sources, uses_builtin
 from jaxlm.data.formats import builtin
 from jaxlm.data.formats.names import holds_tokens, is_flat
 from jaxlm.data.reading import CURRENT, Reading
@@ -85,7 +85,7 @@ class Sources:
 
     def check_names(self) -> None:
         """Finds a missing file before any other is tokenized."""
-        for source in (*training_sources(self.config), *(eval_sources(self.config) if self.config.eval.every else ())):
+        for source in opened_sources(self.config):
             if source.path not in ("builtin", "synthetic"):
                 self.check_name(source)
         self.warn_if_evaluated_on_training_files()

@@ -20,7 +20,7 @@ from jaxlm.base.errors import DataError, RunError, unless_transient
 from jaxlm.base.paths import cache_folder, write_whole
 from jaxlm.data.formats.decoding import TextFile, blaming
 from jaxlm.data.formats.names import kind_suffix
-from jaxlm.data.remote.path import RemotePath
+from jaxlm.data.remote.path import RemotePath, check_unchanged
 from jaxlm.data.store.derived import KEPT_FROM, derived_arrays
 from jaxlm.data.store.indexed import SUMS, Shard, beside, read_shard
 from jaxlm.data.store.integrity import (
@@ -52,12 +52,15 @@ def has_settled(changed: int) -> bool:
     return time.time_ns() - changed > 2e9
 
 
+def has_version(file: Path) -> bool:
+    return isinstance(file, RemotePath) and file.stat().version is not None
+
+
 def content_hash(file: Path, as_text: bool = False) -> str:
     """With `as_text`, it is the same however the file is compressed and encoded."""
     memo = memo_of(file).with_suffix(".text" if as_text else "")
     _, size, _, changed = stamp(file)
-    is_remote = isinstance(file, RemotePath)
-    if is_remote and changed and not as_text:  # the store's word for it spares a download
+    if has_version(file) and not as_text:  # the store's word for it spares a download
         return digest(stamp(file))
     with contextlib.suppress(OSError):
         remembered = memo.read_bytes()
@@ -68,7 +71,7 @@ def content_hash(file: Path, as_text: bool = False) -> str:
         for chunk in iter(TextFile(file, raw).read, "") if as_text else ():
             hasher.update(chunk.encode(errors="surrogateescape"))
     value = hasher.hexdigest()
-    if size >= REMEMBERED_FROM and not is_remote and has_settled(changed):
+    if size >= REMEMBERED_FROM and (has_version(file) if isinstance(file, RemotePath) else has_settled(changed)):
         with contextlib.suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
             write_whole(memo, value)
@@ -143,6 +146,7 @@ class Entry(Preparation):
             beside(self.prefix, ".idx").unlink(missing_ok=True)  # so that a new start knows, if this one is killed
         done = super().tokenize(scratch)
         self.check_files()
+        check_unchanged(self.files)
         return done
 
     def check_files(self) -> None:
@@ -156,7 +160,7 @@ def open_cached(spec: str, files: Sequence[Path], encoder: Encoder, max_bytes: i
     """With `max_bytes`, larger input is refused unless the work is done already."""
     large = max_bytes is not None and sum(stamp(file)[1] for file in files) > max_bytes
     untokenized = DataError(f"{spec} is not tokenized yet. Train on it once, or run jaxlm prepare.")
-    slow_to_hash = (file for file in files if not isinstance(file, RemotePath) and stamp(file)[1] >= REMEMBERED_FROM)
+    slow_to_hash = (file for file in files if not has_version(file) and stamp(file)[1] >= REMEMBERED_FROM)
     if large and not all(memo_of(file).exists() for file in slow_to_hash):
         raise untokenized
     entry = Entry(files, encoder, spec)

@@ -27,6 +27,7 @@ from jaxlm.base.paths import sync, write_whole
 from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.formats.token_ids import TokenIds
+from jaxlm.data.remote.hub import without_commit
 from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.store.indexed import (
     MAX_SEQUENCE,
@@ -78,7 +79,7 @@ def stamp(file: Path) -> list[Any]:
     with blaming(file):
         status: Any = file.stat()
     changed = status.version if isinstance(file, RemotePath) else status.st_ctime_ns
-    return [str(file.resolve()), status.st_size, status.st_mtime_ns, changed]
+    return [without_commit(str(file.resolve())), status.st_size, status.st_mtime_ns, changed]
 
 
 def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:

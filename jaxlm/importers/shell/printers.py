@@ -64,6 +64,8 @@ def seq(shell: State, words: list[str]) -> str:
 
 def dirname(shell: State, words: list[str]) -> str:
     path = words[-1]
+    if "://" in path:  # of which pathlib would drop a slash
+        return path.rstrip("/").rpartition("/")[0]
     return path if first_unknown(path[-1]) and "/" not in path else str(PurePosixPath(path).parent)
 
 

@@ -17,6 +17,7 @@ HIDDEN_SHARE, RANDOM_SHARE = 0.8, 0.1  # of the tokens to predict; the rest stay
 class MaskedText(Examples):
     def __init__(self, config: Config, corpus: Corpus, form: Form, tokenizer: Tokenizer) -> None:
         super().__init__(config)
+        self.is_remote = corpus.is_remote
         self.tokenizer = tokenizer
         self.mask = mark(tokenizer, "mask")
         self.passages = Passages(corpus, form, tokenizer, config.data.seq_len - 3)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlm.config.schema import Config
 from jaxlm.data.formats.tfrecord import RecordIndex
+from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample
 from jaxlm.data.store.integrity import digest
@@ -22,6 +23,7 @@ FEATURES = SEQUENCES | MASKS | {"next_sentence_labels": "is_random"}
 class BertRecords(Examples):
     def __init__(self, config: Config, files: Sequence[Path], split: str | None, held_out: bool) -> None:
         super().__init__(config)
+        self.is_remote = isinstance(files[0], RemotePath)
         self.index = RecordIndex(files)
         self.numbers = part_of(range(self.index.firsts[-1]), split, held_out)
         for first in self.index.firsts[:-1]:

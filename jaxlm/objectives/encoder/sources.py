@@ -5,10 +5,11 @@ from pathlib import Path
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.config.schema import Source
 from jaxlm.data.formats.names import holds_tokens, is_flat
+from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.sampling.sources import ExampleSources
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
-QUICK_TO_READ = 2**30  # bytes of records that a plan checks
+QUICK_TO_READ = 2**30  # bytes of local records that a plan checks
 
 
 class TextEncoderSources(ExampleSources):
@@ -26,7 +27,8 @@ class TextEncoderSources(ExampleSources):
 
     def readable_files(self, source: Source) -> list[Path]:
         files = [] if source.path == "builtin" else self.find(source)
-        if self.max_bytes and sum(file.stat().st_size for file in files if not holds_tokens(file)) > QUICK_TO_READ:
+        most = self.max_bytes if files and isinstance(files[0], RemotePath) else self.max_bytes and QUICK_TO_READ
+        if most and sum(file.stat().st_size for file in files if not holds_tokens(file)) > most:
             raise DataError(f"{source.path} is too large to count quickly.")
         return files
 

@@ -43,6 +43,7 @@ class ClozeBlocks(Examples):
         super().__init__(config)
         self.tokenizer = tokenizer
         self.titles = titles
+        self.is_remote = corpus.is_remote or (isinstance(titles, Corpus) and titles.is_remote)
         self.passages = Passages(corpus, form, tokenizer, config.data.seq_len - 3)
         self.title_edges = title_edges(titles)
         if len(titles) and len(self.title_edges) != len(self.passages.edges):

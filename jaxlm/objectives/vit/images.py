@@ -1,9 +1,10 @@
 """Images in a folder for each class."""
 
+import io
 import math
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ import numpy as np
 
 from jaxlm.base.errors import ConfigError, DataError, is_transient, some
 from jaxlm.base.log import warn_once
+from jaxlm.base.threads import map_on_threads
 from jaxlm.config.schema import Config, ImageInput
-from jaxlm.data.formats.files import count_links, leads_back_up, raise_if_transient
+from jaxlm.data.formats.files import count_links, leads_back_up, raise_if_transient, walk
 from jaxlm.data.formats.splits import PREFERRED, SPLIT_WORD
 from jaxlm.data.reading import CURRENT, Reading
+from jaxlm.data.remote.hub import hub_url
+from jaxlm.data.remote.path import RemotePath, data_path
 from jaxlm.data.sampling.examples import Examples, part_of
 from jaxlm.data.sampling.samples import Sample, spread
 from jaxlm.data.store.integrity import digest
@@ -36,14 +40,22 @@ def pillow() -> Any:
     return PIL
 
 
-def images_by_folder(root: Path, follows_loops: bool) -> dict[Path, list[str]]:
-    found = {}
+def image_folders(root: Path, follows_loops: bool) -> Iterator[tuple[Path, list[str]]]:
+    if isinstance(root, RemotePath):
+        yield from ((folder, names) for folder, names in walk(root) if "__MACOSX" not in folder.parts)
+        return
     for folder, inner, names in os.walk(root, onerror=raise_if_transient, followlinks=True):
         inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
         inner[:] = [name for name in inner if follows_loops or not leads_back_up(Path(folder, name))]
+        yield Path(folder), names
+
+
+def images_by_folder(root: Path, follows_loops: bool) -> dict[Path, list[str]]:
+    found = {}
+    for folder, names in image_folders(root, follows_loops):
         images = [f"{folder}/{name}" for name in names if name.lower().endswith(SUFFIXES) and name[0] != "."]
-        if images and Path(folder) != root:
-            found[Path(folder)] = images
+        if images and folder != root:
+            found[folder] = images
     return found
 
 
@@ -70,7 +82,10 @@ def split_folder(root: Path, folders: Collection[Path], held_out: bool) -> Path:
 
 def class_files(spec: str, held_out: bool = False, reading: Reading = CURRENT) -> dict[str, list[str]]:
     """Each class's images, all sorted by name. jaxlm 0.1 took splits for classes, and every link."""
-    root = Path(spec).expanduser()
+    root = data_path(spec)
+    on_hub = hub_url(spec)
+    if on_hub and on_hub.has_query:
+        raise DataError(f"{spec} names a subset or a split, and images come in class folders. Name their folder.")
     is_released = reading.version == 1
     images = images_by_folder(root, follows_loops=is_released)
     root = root if is_released or not images else split_folder(root, images, held_out)
@@ -87,11 +102,11 @@ def first_share(items: list[str], share: float) -> list[str]:
     return items[: max(int(round(len(items) * share, 6)), 1)]
 
 
-def decoded(file: str, channels: int) -> Any:
+def decoded(file: str, channels: int, content: bytes | None = None) -> Any:
     """Upright, and on white where it is transparent."""
     pil = pillow()
     try:
-        with pil.Image.open(file, formats=FORMATS) as stored:
+        with pil.Image.open(file if content is None else io.BytesIO(content), formats=FORMATS) as stored:
             if stored.width * stored.height > MOST_PIXELS:
                 raise pil.Image.DecompressionBombError
             image = pil.ImageOps.exif_transpose(stored)
@@ -142,15 +157,15 @@ class ClassFolders(Examples):
         super().__init__(config)
         settings = config.data.images
         labels = label_numbers(spec, list(found), config.model.image, settings.class_fraction)
-        self.root = Path(spec).expanduser()
+        self.root = data_path(spec)
+        self.is_remote = isinstance(self.root, RemotePath)
         self.files = [
             (file, label)
             for name, label in labels.items()
             for file in first_share(part_of(found[name], split, held_out), 1 if held_out else settings.data_fraction)
         ]
         self.remark = f"{len(labels):,} classes"
-        for index in spread(len(self), CHECKED_FIRST):
-            self[index]
+        map_on_threads(self.__getitem__, list(spread(len(self), CHECKED_FIRST)), CHECKED_FIRST if self.is_remote else 1)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -166,8 +181,9 @@ class ClassFolders(Examples):
         (file, label) = self.files[index]
         form = self.config.model.image
         settings = self.config.data.images
+        content = RemotePath(file).read_bytes() if self.is_remote else None  # a denial is no broken image
         try:
-            image = decoded(file, form.channels)
+            image = decoded(file, form.channels, content)
         except DataError as error:
             if is_transient(error):  # passing over a sound image would change the run
                 raise

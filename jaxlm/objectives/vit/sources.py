@@ -1,12 +1,12 @@
 """Opens folders of images, whose names are the classes."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config, Source
 from jaxlm.config.sources import HeldOutSource, training_sources
+from jaxlm.data.remote.path import data_path
 from jaxlm.data.sampling.examples import Examples
 from jaxlm.data.sampling.sources import ExampleSources
 from jaxlm.objectives.vit.images import ClassFolders, class_files, first_share
@@ -27,7 +27,7 @@ class ImageSources(ExampleSources):
         config = self.config
         image = config.model.image
         paths = [source.path for source in training_sources(config) if source.path != "synthetic"]
-        if not image.labels and paths and (image.classes is None or all(Path(p).expanduser().is_dir() for p in paths)):
+        if not image.labels and paths and (image.classes is None or all(data_path(p).is_dir() for p in paths)):
             names = sorted({name for path in paths for name in class_files(path, reading=self.reading)})
             image = replace(image, labels=tuple(first_share(names, config.data.images.class_fraction)))
         if not (image.classes or image.labels):
