@@ -24,7 +24,7 @@ class Bucket(http.server.BaseHTTPRequestHandler):
     def about(self, name):
         content = self.server.objects[name]
         etag = hashlib.sha1(content).hexdigest()
-        return dict(name=name, size=str(len(content)), etag=etag, updated="2025-01-01T00:00:00.000Z")
+        return dict(bucket="bucket", name=name, size=str(len(content)), etag=etag, updated="2025-01-01T00:00:00.000Z")
 
     def listing(self, prefix):
         names = sorted(name for name in list(self.server.objects) if name.startswith(prefix))

@@ -1,6 +1,7 @@
 """Data behind URLs gives the batches of a local copy."""
 
 import gzip
+import pickle
 import threading
 import uuid
 
@@ -38,6 +39,8 @@ def test_a_url_is_a_path():
     path = data_path("S3://bucket/a/b.jsonl.gz")
     assert str(path.with_suffix("").parent / "c") == "s3://bucket/a/c"
     assert str(path.relative_to(path.parents[1])) == "a/b.jsonl.gz"
+    assert pickle.loads(pickle.dumps(path)) == path == data_path("s3://bucket/a/") / "b.jsonl.gz"
+    assert str(sorted({path, path.with_name("a")})[0]) == "s3://bucket/a/a"
     assert data_path("file:///a/b") == data_path("/a/b")
 
 

@@ -28,7 +28,7 @@ from jaxlm.plan import summary
 from tests.data.mock_gcs import Bucket
 from tests.data.stores import Server, open_batches, prepare, raw_corpus, some_batches, web_server
 from tests.encoders import bert_record, data_for, encoder, write_tfrecord
-from tests.helpers import sentences, text_config, tiny, training_batches, write_jsonl
+from tests.helpers import long_but_for, sentences, text_config, tiny, training_batches, write_jsonl
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def test_gcs_is_prepared_from_and_into_and_trained_from_and_a_denial_is_named(bu
     assert not is_transient(denied.value)
 
 
+@pytest.mark.long
 def test_mixtures_stages_and_evaluation_read_every_format_from_urls(site, tmp_path):
     ids = np.random.default_rng(0).integers(2, 256, 3000)
     (tmp_path / "nano").mkdir()
@@ -94,6 +95,7 @@ def test_mixtures_stages_and_evaluation_read_every_format_from_urls(site, tmp_pa
     def config_at(root):
         names = ("nano", "olmo.npy", "a.csv", "a.arrow")
         data = dict(
+            train="builtin",
             tokenizer="bytes",
             mixture=tuple(dict(name=f"s{i}", path=f"{root}/{name}") for i, name in enumerate(names)),
             eval_sets=(dict(name="nano", path=f"{root}/nano"),),
@@ -111,7 +113,9 @@ def test_the_card_of_a_remote_folder_decides_its_splits(site, tmp_path):
     np.testing.assert_array_equal(some_batches(f"{site.url}/raw"), some_batches(raw / "part 1.jsonl"))
 
 
-@pytest.mark.parametrize("kind", ["masked_lm", "tfrecords", "retrieval", "span_qa", "image_classification"])
+@pytest.mark.parametrize(
+    "kind", long_but_for(["tfrecords", "image_classification", "masked_lm", "retrieval", "span_qa"], 0, 1)
+)
 def test_an_encoder_gets_its_local_examples_and_reads_remote_ones_side_by_side(site, tmp_path, kind):
     objective = "masked_lm" if kind == "tfrecords" else kind
     data = data_for(objective, tmp_path)

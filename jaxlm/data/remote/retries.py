@@ -87,6 +87,7 @@ class Waiter:
     def __init__(self) -> None:
         self.has_answered = False
         self.said_at: float | None = None
+        self.back_at = 0.0
         self.lock = threading.Lock()
 
     def ask(self, url: str, request: Callable[[], Result]) -> Result:
@@ -94,6 +95,7 @@ class Waiter:
         must_go = _must_go
         tries = 0
         while True:
+            tried_at = time.monotonic()
             try:
                 result = request()
             except Exception as caught:  # each file system has errors of its own
@@ -110,11 +112,13 @@ class Waiter:
                 message = f"{url} has been out of reach for {waited:.0f} s ({reason_for(error)})."
                 raise StoreError(message) from ConnectionError()
             if self.has_answered and waited > QUIET_SECONDS:
-                self.say_why(url, error)
+                self.say_why(url, error, tried_at)
             time.sleep(min(FIRST_PAUSE * 2 ** min(tries, 8), LONGEST_PAUSE) * random.uniform(0.5, 1))
 
-    def say_why(self, url: str, error: Exception) -> None:
+    def say_why(self, url: str, error: Exception, tried_at: float) -> None:
         with self.lock:
+            if tried_at < self.back_at:  # a late word of an outage that is over
+                return
             if self.said_at is None or time.monotonic() - self.said_at > REMIND_SECONDS:
                 self.said_at = time.monotonic()
                 patience = f"{PATIENCE / 60:g} minutes"
@@ -125,6 +129,7 @@ class Waiter:
         with self.lock:
             if is_after_wait and self.said_at is not None:
                 self.said_at = None
+                self.back_at = time.monotonic()
                 log.warning(f"{url} is within reach again.")
 
 
