@@ -37,7 +37,8 @@ def is_plain(path: str) -> bool:
     rest = HUB_CHOICE.sub("", path[url.end() :]) if url[1].lower() == "hf" else path[url.end() :]
     is_web = url[1].lower() in ("http", "https")
     has_user = is_web and "@" in rest.partition("/")[0]
-    has_password = re.match(r"[^/@]*:(?!\d+/)[^@]*@", rest)  # which may hold a slash, and is no port
+    has_port = is_web and re.match(r"[^/@]*:\d+/", rest)
+    has_password = not has_port and re.match(r"[^/@]*:[^@]*@", rest)  # which may hold a slash
     return not (has_user or has_password or re.search(r"\?.*=", rest) or "::" in path[: url.start()])
 
 

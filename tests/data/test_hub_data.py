@@ -12,9 +12,12 @@ from huggingface_hub import constants
 import jaxlm
 from jaxlm.base.errors import DataError, is_transient
 from jaxlm.base.hub_repository import repository
+from jaxlm.config.load import parse_config
+from jaxlm.data.format_1.reading import RELEASED
 from jaxlm.data.formats.files import find_files
 from jaxlm.data.remote.path import data_path
 from jaxlm.data.remote.store import store_of
+from jaxlm.data.sampling.sources import open_sources
 from jaxlm.main import run_command
 from tests.data.mock_hub import DataSet, Hub
 from tests.data.stores import open_batches, prepare, some_batches
@@ -159,6 +162,33 @@ def test_a_command_keeps_its_commit_and_a_later_one_fetches_only_what_changed(hu
     hub.served.clear()
     assert prepare(f"{URL}?subset=de", tmp_path / "out", "--shard=0/1") == 0
     assert "de/b/1.jsonl" in dict(hub.served) and "de/b/0.jsonl" not in dict(hub.served)
+
+
+def test_a_run_of_the_release_is_evaluated_on_the_held_out_split(hub):
+    config = parse_config(text_config("synthetic", eval=f"{URL}?subset=en"))
+    sources = open_sources(config, reading=RELEASED)
+    assert len(sources.held_out()["eval"]) > 0
+    assert sources.files_record()[0]["files"] == [f"{URL}@{hub.commit}/en/dev.jsonl"]
+
+
+def test_offline_mode_is_named_and_asks_nothing(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(DataError, match="OfflineModeIsEnabled") as refused:
+        find_files(URL)
+    assert not is_transient(refused.value) and not hub.listed
+
+
+@pytest.mark.long
+def test_workers_prepare_a_subset_from_the_commit_that_their_command_found(hub, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    expected = some_batches(folder / "de")
+    assert data_path(URL).is_dir()
+    write_jsonl(folder / "de/b/0.jsonl", sentences(9))
+    hub.web.push(folder)
+    assert prepare(f"{URL}?subset=de", tmp_path / "out", "--shard=0/1", "--workers=2") == 0
+    np.testing.assert_array_equal(some_batches(tmp_path / "out"), expected)
 
 
 def test_shards_on_the_hub_are_read_by_small_ranges(hub, folder):

@@ -190,7 +190,10 @@ def test_a_file_that_is_replaced_while_it_is_read_is_not_cached_as_the_old_one(t
         open_batches(url)
 
 
-@pytest.mark.parametrize("url", ["s3://id:hunter2/x@bucket/a", "hf://datasets/a/b?split=train?token=hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    ["s3://id:1/hunter2@bucket/a", "http://id:hunter2/x@127.0.0.1/a", "hf://datasets/a/b?split=train?token=hunter2"],
+)
 def test_a_mistake_that_is_found_earlier_does_not_quote_a_credential(url, capsys):
     for data in (dict(mixture=url), dict(mixture=(url,)), dict(train=[url]), dict(eval=url)):
         with pytest.raises(ConfigError) as refused:
