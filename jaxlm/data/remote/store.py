@@ -17,6 +17,7 @@ from jaxlm.base.errors import DataError
 from jaxlm.base.log import warn_once
 from jaxlm.base.secrets import without_keys
 from jaxlm.data.remote.retries import Denied, Result, StoreError, Waiter
+from jaxlm.data.remote.s3 import S3Ranges
 
 CONNECTIONS = 128
 ANSWER_SECONDS = 10.0  # for a read, and then as long as its bytes take at the slowest rate
@@ -73,6 +74,7 @@ def file_system(protocol: str) -> Any:
 class Store:
     def __init__(self, protocol: str) -> None:
         self.fs = file_system(protocol)
+        self.ranges = S3Ranges(self.fs) if protocol == "s3" else self.fs
         self.is_web = protocol in ("http", "https")
         self.is_hub = protocol == "hf"
         self.waiters = collections.defaultdict[str, Waiter](Waiter)
@@ -153,7 +155,7 @@ class Store:
                 self.copies[url].seek(start)
                 return self.copies[url].read(stop - start)
         options = {"cache_type": "none"} if self.is_hub else self.time_limit(stop - start)  # or it reads 5 MiB more
-        data = self.ask(url, lambda: self.fs.cat_file(url, start=start, end=stop, **options))
+        data = self.ask(url, lambda: self.ranges.cat_file(url, start=start, end=stop, **options))
         if len(data) == size > stop - start:
             return self.keep_whole(url, data)[start:stop]
         if len(data) != stop - start:
