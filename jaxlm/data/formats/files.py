@@ -78,6 +78,8 @@ def glob_matches(path: Path) -> list[Path]:
 
 
 def no_match(spec: str, path: Path) -> DataError:
+    if isinstance(path, RemotePath):
+        path.require_bucket()
     if isinstance(path, RemotePath) and glob.escape(spec) == spec:
         with contextlib.suppress(FileNotFoundError):
             path.stat()  # which says if it is denied
@@ -114,7 +116,7 @@ def repeats(files: Sequence[Path]) -> Reasons:
 
 def reasons_by_name(files: Sequence[Path]) -> Reasons:
     reasons: Reasons = {}
-    for file in sorted(index_if_paired(file) for file in files if not is_leftover(file)):
+    for file in sorted({index_if_paired(file) for file in files if not is_leftover(file)}):
         unknown = "files of no known kind" if rank_of(file) is None else None
         reasons[file] = "side files" if SIDE_FILE.fullmatch(unpacked(file).name) else unknown
     return reasons

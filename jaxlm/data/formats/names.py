@@ -72,4 +72,5 @@ def holds_tokens(file: Path) -> bool:
 def is_leftover(file: Path) -> bool:
     """Megatron and NeoX leave the sample orders of their runs next to a pair, and DALI an index next to TFRecords."""
     record_index = file.suffix == ".index" and file.with_suffix(".tfrecord").exists()
-    return record_index or file.match("cache/*_indices/*") or "_indexmap_" in file.name
+    is_in_cache = "_indices/" in str(file) and file.match("cache/*_indices/*")  # a match alone is slow
+    return record_index or is_in_cache or "_indexmap_" in file.name

@@ -16,6 +16,7 @@ from jaxlm.base.errors import DataError
 from jaxlm.base.secrets import URL, check_plain_url
 from jaxlm.base.threads import map_on_threads
 from jaxlm.data.remote.hub import hub_url
+from jaxlm.data.remote.retries import Denied
 from jaxlm.data.remote.store import FOLDER, Store, store_of
 from jaxlm.data.remote.stream import Stream
 
@@ -62,6 +63,12 @@ class RemotePath(PosixPath):
 
     def resolve(self, strict: bool = False) -> Self:
         return self
+
+    def require_bucket(self) -> None:
+        """A store says the same of a missing bucket as of a missing file. Some keys may not ask which it is."""
+        with contextlib.suppress(Denied):
+            if self.parts[0] in ("s3:", "gs:") and not self.with_segments(*self.parts[:2]).exists():
+                raise DataError(f"{self} is in no bucket that the store has. Check its name, and the endpoint.")
 
     def folders_and_files(self) -> tuple[list[str], list[str]]:
         listing = self.store.listing(str(self))

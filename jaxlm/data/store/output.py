@@ -19,7 +19,11 @@ def require_writable(prefix: Path) -> None:
     """A store would otherwise refuse only the upload, after all the work."""
     if isinstance(prefix, RemotePath):
         probe = prefix.with_name(f".{prefix.name}.{uuid.uuid4().hex}")
-        put(probe, b"")
+        try:
+            put(probe, b"")
+        except DataError:
+            prefix.require_bucket()
+            raise
         probe.unlink()
 
 
