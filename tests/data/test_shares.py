@@ -83,6 +83,18 @@ def test_a_bad_record_is_named_and_its_mending_costs_no_finished_shard(raw, tmp_
     assert open_batches(tmp_path / "out").usage()[0]["skipped"] == 1
 
 
+def test_the_work_on_a_file_that_was_then_mended_is_cleared_up(raw, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxlm.data.store.prepare.SAVE_SECONDS", 0)
+    monkeypatch.setattr("jaxlm.data.tokenize.encoding.GROUP_PARTS", 1)
+    (raw / "part 0.jsonl").write_text('{"text": "a"}\n' * 5 + '{"text": \n')
+    assert prepare(raw, tmp_path / "out", "--shard=0/5") == 2
+    assert list(tmp_path.glob("out.shards/.*"))
+    (raw / "part 0.jsonl").write_text('{"text": "a"}\n')
+    monkeypatch.undo()
+    assert prepare(raw, tmp_path / "out", "--shard=0/1") == 0
+    assert not list(tmp_path.glob("out.shards/.*"))
+
+
 def test_new_files_become_shards_after_the_old_ones_wherever_their_names_sort(raw, made, tmp_path, caplog):
     before = times(made)
     expected = some_batches(made)

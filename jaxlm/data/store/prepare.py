@@ -78,8 +78,9 @@ class EmptyInput(DataError):
 def stamp(file: Path) -> list[Any]:
     with blaming(file):
         status: Any = file.stat()
-    changed = status.version if isinstance(file, RemotePath) else status.st_ctime_ns
-    return [without_commit(str(file.resolve())), status.st_size, status.st_mtime_ns, changed]
+    # A store may give a finer time in a listing than when it is asked about the file.
+    marks = (0, status.version) if isinstance(file, RemotePath) else (status.st_mtime_ns, status.st_ctime_ns)
+    return [without_commit(str(file.resolve())), status.st_size, *marks]
 
 
 def holds_chat(files: Sequence[Path], encoder: Encoder) -> bool:

@@ -7,6 +7,7 @@ Each share ends by looking for all the shards, and one that finds them writes th
 import contextlib
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -185,11 +186,18 @@ class ShardedPreparation:
         manifest["shards"] = [{key: note[key] for key in shards.SHARD_KEYS} for note in whole]
         if self.listed_names() != list(self.plan) or self.overwrite:
             put_record(self.folder / MANIFEST, manifest)
-        for name in shards.names_in(self.folder):
-            of_shard = SHARD_FILE.match(name)
-            if name == shards.UNFINISHED or (of_shard and of_shard[1] not in self.plan):
-                (self.folder / name).unlink(missing_ok=True)
+        self.clear_up()
         return manifest
+
+    def clear_up(self) -> None:
+        """Removes the shards of an earlier plan, and the work that was begun on them."""
+        for name in shards.names_in(self.folder):
+            of_shard = SHARD_FILE.match(name.removeprefix("."))
+            is_stale = of_shard and of_shard[1] not in self.plan
+            if is_stale and name.endswith(".partial"):
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+            elif is_stale or name == shards.UNFINISHED:
+                (self.folder / name).unlink(missing_ok=True)
 
 
 def prepare_share(

@@ -62,7 +62,8 @@ def each_finished(
             futures = {pool.submit(in_worker, work, make_tool, job): job for job in jobs}
             yield from ((futures[future], future.result()) for future in as_completed(futures))
         except BrokenExecutor:
-            raise RunError("A worker was killed. If memory ran out, lower --workers. The command goes on.") from None
+            advice = "If memory ran out, lower --workers. Run the command again, and it goes on."
+            raise RunError(f"A worker was killed. {advice}") from None
         finally:
             for worker in set(multiprocessing.active_children()) - others:
                 worker.kill()
