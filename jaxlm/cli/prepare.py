@@ -10,13 +10,15 @@ Example:
 import argparse
 import functools
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.errors import ConfigError, DataError, Interrupted
 from jaxlm.base.secrets import HUB_CHOICE
 from jaxlm.cli.flags import number
+from jaxlm.monitor.signals import stop_requests
 
 if TYPE_CHECKING:
     from jaxlm.data.reading import Reading
@@ -138,8 +140,13 @@ def write_share(args: argparse.Namespace, prefix: Path) -> None:
     if beside(prefix, ".idx").exists():
         raise DataError(f"{prefix}.idx exists, and shards would hide it. Give another --out, or remove that pair.")
     make_encoder = functools.partial(encoder_of, args, CURRENT)
-    files = input_files(specs_of(args))
-    manifest = prepare_share(files, make_encoder, folder, Share(*args.shard), args.workers, args.overwrite)
+    try:
+        with stop_requests():  # as a container's first process, it would otherwise ignore SIGTERM
+            files = input_files(specs_of(args))
+            manifest = prepare_share(files, make_encoder, folder, Share(*args.shard), args.workers, args.overwrite)
+    except Interrupted:
+        print("The share was asked to stop. The same command goes on.", file=sys.stderr)
+        raise
     if manifest is None:
         return print(f"Share {'/'.join(map(str, args.shard))} of {folder} is done. {what_is_left(folder)}")
     sum_up(f"{prefix}, in {len(manifest['shards']):,} shards,", manifest["shards"], manifest["chat"])
