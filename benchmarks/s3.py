@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, and a slow line to it, for the mirror's trial and tests."""
+"""A real S3 server on loopback, and a slow line to it, for trials and tests."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.processes import free_port
 
 KEYS = {"AWS_ACCESS_KEY_ID": "jaxlm-test-id", "AWS_SECRET_ACCESS_KEY": "jaxlm-test-secret"}
+STRANGERS_KEYS = {"AWS_ACCESS_KEY_ID": "stranger-id", "AWS_SECRET_ACCESS_KEY": "stranger-secret"}  # for another bucket
 
 
 def environment_for(port: int) -> dict[str, str]:
@@ -26,13 +27,20 @@ def is_listening(port: int) -> bool:
         return not probe.connect_ex(("127.0.0.1", port))
 
 
+def identity(name: str, keys: dict[str, str], actions: list[str]) -> dict[str, object]:
+    credentials = dict(zip(("accessKey", "secretKey"), keys.values(), strict=True))
+    return dict(name=name, credentials=[credentials], actions=actions)
+
+
 @contextlib.contextmanager
 def s3_server(folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
     """SeaweedFS, and its port. Its `weed` must be on the path."""
-    credentials = dict(zip(("accessKey", "secretKey"), KEYS.values(), strict=True))
-    identity = dict(name="test", credentials=[credentials], actions=["Admin", "Read", "Write", "List"])
+    identities = [
+        identity("test", KEYS, ["Admin", "Read", "Write", "List"]),
+        identity("stranger", STRANGERS_KEYS, ["Read:another", "List:another"]),
+    ]
     folder.mkdir()
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     parts = ("master", "volume", "filer", "s3")
     ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
     command = ["weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"]

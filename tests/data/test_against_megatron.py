@@ -4,6 +4,7 @@ import pytest
 from benchmarks.data import megatron_dataset
 from jaxlm.data.store.indexed import read_shard
 from jaxlm.main import run_command
+from tests.data.stores import prepare, raw_corpus
 from tests.helpers import sentences, text_config, training_batches, write_pair
 
 
@@ -27,6 +28,17 @@ def test_megatron_reads_what_prepare_writes(corpus, tmp_path):
     theirs = IndexedDataset(f"{tmp_path}/a")
     assert [theirs[i].tolist() for i in range(len(theirs))] == [[*text.encode(), 256] for text in sentences(200)]
     assert theirs.document_indices.tolist() == list(range(201))
+
+
+@pytest.mark.oracle
+def test_megatron_reads_the_shards(tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    assert prepare(raw_corpus(tmp_path / "raw", files=3), tmp_path / "a", "--shard=0/1") == 0
+    theirs = [IndexedDataset(str(file.with_suffix(""))) for file in sorted(tmp_path.glob("a.shards/*.idx"))]
+    texts = [sentences(40 + 7 * number, seed=number) for number in range(3)]
+    documents = [[[*text.encode(), 256] for text in each] for each in texts]
+    assert [[shard[i].tolist() for i in range(len(shard))] for shard in theirs] == documents
 
 
 @pytest.mark.oracle
