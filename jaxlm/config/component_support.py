@@ -17,7 +17,10 @@ def check_components_fit(config: Config) -> None:
         if getattr(components, key) and not spec.takes_user_layers:
             raise ConfigError(f"components.{key} is not supported with {config.objective}. Leave one out.")
         if getattr(components, key) and config.model.mtp.depth:
-            raise ConfigError(f"components.{key} does not reach the blocks of model.mtp. Set model.mtp.depth to 0.")
+            raise ConfigError(
+                f"components.{key} does not reach the blocks of model.mtp. Set model.mtp.depth to 0, "
+                "and to leave out those of train.init_from, model.mtp.weight too."
+            )
     if config.mesh.context > 1:
         require_per_token(config, "mesh.context gives a layer only a part of each sequence")
     if config.mesh.sequence_parallel and config.mesh.tensor > 1:  # attention itself still sees every token

@@ -91,8 +91,7 @@ def check_layer_kinds(model: ModelConfig) -> None:
             raise ConfigError(
                 f"model.{key} ({pattern}) must be of the letters {' and '.join(letters)}, like {example}."
             )
-    for key in ("window_pattern", "window_rope_theta"):
-        if getattr(model, key) and not model.sliding_window:
-            raise ConfigError(f"model.{key} does nothing without model.sliding_window. Set that too, or neither.")
+    if model.window_pattern and not model.sliding_window:
+        raise ConfigError("model.window_pattern does nothing without model.sliding_window. Set that too, or neither.")
     if model.window_pattern and model.full_attention_layers:
         raise ConfigError("model.window_pattern and model.full_attention_layers both choose layers. Keep one.")

@@ -6,7 +6,7 @@ from jaxlm.base.errors import ConfigError, divisors, either, nearest_multiples
 from jaxlm.config.attention import resolve_attention
 from jaxlm.config.layer_kinds import check_layer_kinds
 from jaxlm.config.moe import resolve_moe
-from jaxlm.config.rotation import check_rotation
+from jaxlm.config.rotation import check_rotation, check_rotation_fits
 from jaxlm.config.schema import ModelConfig, Mtp, Mup
 from jaxlm.config.schema.keys import names_where
 
@@ -46,6 +46,8 @@ def resolve_model(model: ModelConfig, seq_len: int = 1, awaits_source: bool = Fa
         )
     model = resolve_attention(model)
     check_rotation(model)
+    if model.vocab_size or model.image.classes or not awaits_source:  # or the sizes are only the defaults
+        check_rotation_fits(model)
     check_layer_kinds(model)
     check_block(model)
     check_init(model)

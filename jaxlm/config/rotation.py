@@ -36,9 +36,27 @@ def check_rotation(model: ModelConfig) -> None:
             if getattr(model, key) != getattr(ModelConfig, key):
                 raise ConfigError(f"model.{key} is set, and {model.positions} positions rotate nothing. Leave it out.")
         return
+    check_scaling(model)
+
+
+def check_rotation_fits(model: ModelConfig) -> None:
+    """Against the heads and the window. A run may set the rotation of a saved model, and take those from it."""
+    if model.positions != "rope":
+        return
     if not model.mla.kv_rank:  # which says for itself what is rotated
         check_rotated_size(model)
-    check_scaling(model)
+    if model.window_rope_theta and not model.sliding_window:
+        raise ConfigError(
+            "model.window_rope_theta does nothing without model.sliding_window. Set that too, or neither."
+        )
+    scaling = model.rope_scaling
+    pairs = rotated_size(model) // 2
+    for key in ("short_factors", "long_factors") if scaling.kind == "longrope" else ():
+        if len(getattr(scaling, key)) != pairs:
+            raise ConfigError(
+                f"model.rope_scaling.{key} has {len(getattr(scaling, key))} numbers. "
+                f"Give it one for each of the {pairs} pairs that are rotated in a head."
+            )
 
 
 def check_rotated_size(model: ModelConfig) -> None:
@@ -62,13 +80,6 @@ def check_scaling(model: ModelConfig) -> None:
             raise ConfigError(
                 f"model.rope_scaling.{key} does nothing while model.rope_scaling.kind is {scaling.kind}. "
                 f"Set that to {either(readers)}, or leave the key out."
-            )
-    pairs = rotated_size(model) // 2
-    for key in ("short_factors", "long_factors") if scaling.kind == "longrope" else ():
-        if len(getattr(scaling, key)) != pairs:
-            raise ConfigError(
-                f"model.rope_scaling.{key} has {len(getattr(scaling, key))} numbers. "
-                f"Give it one for each of the {pairs} pairs that are rotated in a head."
             )
     if scaling.beta_fast < scaling.beta_slow:
         raise ConfigError(

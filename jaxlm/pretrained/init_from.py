@@ -126,6 +126,11 @@ def mtp_to_train(source: Mtp, own: Mtp) -> Mtp:
     """A depth of 0 counts as unset, so it is a weight of 0 that leaves the source's blocks out."""
     if own.depth:
         return own
+    if not source.depth and own.weight not in (0, Mtp.weight):
+        raise ConfigError(
+            "model.mtp.weight does nothing, since train.init_from has no blocks for multi-token prediction. "
+            "Set model.mtp.depth to add some, or leave it out."
+        )
     return replace(own, depth=source.depth) if own.weight else Mtp()
 
 

@@ -35,6 +35,20 @@ def test_mtp_is_the_sources_unless_the_run_sets_a_depth_or_a_weight_of_0():
     assert found == [Mtp(1), Mtp(1, 0.1), Mtp(2), Mtp()]
 
 
+def test_a_weight_for_mtp_is_refused_where_there_are_no_such_blocks():
+    with pytest.raises(jaxlm.ConfigError, match=r"model\.mtp\.weight does nothing"):
+        started(random_model("llama"), mtp=dict(weight=0.1))
+
+
+def test_a_runs_own_rotation_is_checked_against_the_sources_heads_and_window():
+    source = random_model("llama", head_dim=6, sliding_window=4)
+    scaling = dict(kind="longrope", short_factors=(1, 1, 1), long_factors=(1, 2, 4))
+    model = started(source, rope_scaling=scaling, window_rope_theta=50.0)
+    assert (model.rope_scaling.long_factors, model.window_rope_theta) == ((1, 2, 4), 50)
+    with pytest.raises(jaxlm.ConfigError, match="each of the 3 pairs"):
+        started(source, rope_scaling=scaling | dict(long_factors=(1, 2)))
+
+
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3", "gpt_oss"])
 def test_yarn_lengthens_a_sources_context_and_its_export_says_so(kind):
     source = random_model(kind)
