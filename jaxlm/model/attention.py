@@ -56,11 +56,6 @@ class SinkScores(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __new__(cls, config: ModelConfig, window: Window) -> "Attention":
-        from jaxlm.model.latent_attention import LatentAttention  # which derives from this class
-
-        return super().__new__(LatentAttention if config.mla.kv_rank else cls)
-
     def __init__(self, config: ModelConfig, window: Window) -> None:
         self.config = config
         self.window = window

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxlm.config.layer_kinds import kind_of
 from jaxlm.config.schema import ModelConfig
 from jaxlm.model.attention import Attention
+from jaxlm.model.latent_attention import LatentAttention
 from jaxlm.model.layers import MLP, Context, HiddenStates, Norm
 from jaxlm.model.moe import SparseMLP
 from jaxlm.ops.dropout import dropout
@@ -22,10 +23,11 @@ class Block(nnx.Module):
             return nnx.data(Norm(config.norm, config.norm_eps, width=config.width) if is_there else None)
 
         kind = kind_of(config, layer)
+        attention = LatentAttention if config.mla.kv_rank else Attention
         self.config = config
         self.rotation_kind = kind.rotation
         self.attention_norm = norm(kind.attends and config.pre_norm)
-        self.attention = nnx.data(Attention(config, kind.window) if kind.attends else None)
+        self.attention = nnx.data(attention(config, kind.window) if kind.attends else None)
         self.attention_branch_norm = norm(kind.attends and config.branch_norm)
         self.mlp_norm = norm(config.pre_norm)
         self.mlp = (SparseMLP if kind.is_sparse else MLP)(config)
@@ -46,9 +48,8 @@ class Block(nnx.Module):
                 raise TypeError(f"{type(layer).__name__} must return the shape {x.shape}, not {branch.shape}")
             branch = branch if branch_norm is None else branch_norm(branch)
             branch = dropout(branch, config.residual_dropout, context.dropout_seed, site, context.start)
-            total = (normed if config.residual_after_norm else x) + multiplied(
-                branch.astype(x.dtype), config.residual_multiplier
-            )
+            branch = multiplied(branch.astype(x.dtype), config.residual_multiplier)
+            total = (normed if config.residual_after_norm else x) + branch
             return norm(total) if config.post_norm else total
 
         y = x

@@ -39,9 +39,13 @@ class LatentAttention(Attention):
     def head_outputs(self, x: HiddenStates, context: Context) -> Queries:
         q = self.queries(x, context)
         compressed = self.compress(x, context)
-        if isinstance(context.kernel, CachingKernel) and self.variant is None:  # a variant reads keys and values
+        if isinstance(context.kernel, CachingKernel) and self.can_absorb():
             return self.attend_absorbed(q, compressed, context)
         return self.attend(q, *self.expand(compressed, heads=q.shape[2]), context)
+
+    def can_absorb(self) -> bool:
+        """A user's variant reads whole keys and values, and a user's `kv_up` may do more than apply its weight."""
+        return self.variant is None and type(self.kv_up) is Linear
 
     def queries(self, x: HiddenStates, context: Context) -> Queries:
         if self.config.mla.query_rank:

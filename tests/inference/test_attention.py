@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxlm
 from jaxlm.config.load import parse_config
@@ -94,3 +95,20 @@ def test_a_variant_of_mla_gets_whole_keys_and_values():
 
     config = parse_config(tiny(model=MODELS["latent"]))
     assert_inference_equals_training(replace(config, components=jaxlm.Components(attention=variant)), tensor=2)
+
+
+@pytest.mark.long
+def test_generation_goes_through_a_users_layer_around_kv_up():
+    class Squashed(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return jax.numpy.tanh(self.inner(x))
+
+    @jaxlm.per_token
+    def wrap(model, *_):
+        model.layers[0].attention.kv_up = Squashed(model.layers[0].attention.kv_up)
+
+    config = parse_config(tiny(model=MODELS["latent"]))
+    assert_inference_equals_training(replace(config, components=jaxlm.Components(transform_model=wrap)), tensor=2)
