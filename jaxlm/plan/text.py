@@ -10,6 +10,19 @@ def part(name: str) -> str:
     return "  " + name.replace("_", " ")
 
 
+def attention_row(path: dict[str, Any]) -> tuple[str, str]:
+    window = f"window of {path['window']:,}" if path["window"] else "no window"
+    reason = f" (no cuDNN: {path['not_fused_because']})" if path["not_fused_because"] else ""
+    return f"  {window}", f"{path['kernel']} in layers {as_ranges(path['layers'])}{reason}"
+
+
+def as_ranges(numbers: list[int]) -> str:
+    """As in `0-4, 6`."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+
+
 def as_text(plan: dict[str, Any]) -> str:
     mesh = plan["config"]["mesh"]
     train = plan["config"]["train"]
@@ -26,6 +39,8 @@ def as_text(plan: dict[str, Any]) -> str:
         *[("  active for a token", f"{plan['active_parameters']:,}")]
         * (plan["active_parameters"] < plan["parameters"]),
         ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),
+        ("Attention", "the kernel of each layer" if plan["attention"] else "none"),
+        *map(attention_row, plan["attention"]),
         ("Steps", f"{plan['steps']:,}"),
         ("Tokens", f"{plan['tokens']:,}"),
         *((f"  {usage['name']}", describe(usage)) for usage in plan["sources"]),

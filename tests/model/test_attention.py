@@ -1,5 +1,6 @@
 """Attention's options and MLA: against transformers' own layers, on many devices, and in inference."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -13,7 +14,8 @@ from jaxlm.forward.build import specs_of
 from jaxlm.forward.model_with_loss import ModelWithLoss
 from jaxlm.plan.compile import compile_for_h100
 from jaxlm.plan.hardware import H100
-from jaxlm.plan.summary import attention_paths
+from jaxlm.plan.summary import attention_paths, summarise
+from jaxlm.plan.text import as_text
 from tests.helpers import assert_close, long_but_for, moment, random_batch, take_steps, tiny
 from tests.model.test_options import random_params
 
@@ -99,21 +101,19 @@ def test_a_layers_values_and_gradients_match_transformers(case):
 
 
 @pytest.mark.slow
+@pytest.mark.long  # test_layer_kinds.py has a case with MLA
 @pytest.mark.parametrize(
     ("name", "mesh", "train", "optimizer"),
-    long_but_for(
-        [
-            ("latent", dict(tensor=2, sequence_parallel=True, context=2, zero=3), dict(remat="selective"), "adamw"),
-            ("grouped", dict(tensor=2, context=2, pipeline=2), dict(remat="full"), "adamw"),
-            ("latent", dict(tensor=2, pipeline=2), dict(remat="full"), "muon"),
-            ("grouped", dict(tensor=2, sequence_parallel=True, zero=3), dict(remat="selective"), "adamw"),
-            ("grouped", dict(context=4), {}, "adamw"),  # more devices than key heads
-            ("latent_alibi", dict(tensor=2, sequence_parallel=True, context=2), {}, "adamw"),
-            ("latent", dict(tensor=2, expert=2), {}, "adamw"),
-            ("grouped", dict(tensor=2, expert=2), {}, "adamw"),
-        ],
-        0,
-    ),
+    [
+        ("latent", dict(tensor=2, sequence_parallel=True, context=2, zero=3), dict(remat="selective"), "adamw"),
+        ("grouped", dict(tensor=2, context=2, pipeline=2), dict(remat="full"), "adamw"),
+        ("latent", dict(tensor=2, pipeline=2), dict(remat="full"), "muon"),
+        ("grouped", dict(tensor=2, sequence_parallel=True, zero=3), dict(remat="selective"), "adamw"),
+        ("grouped", dict(context=4), {}, "adamw"),  # more devices than key heads
+        ("latent_alibi", dict(tensor=2, sequence_parallel=True, context=2), {}, "adamw"),
+        ("latent", dict(tensor=2, expert=2), {}, "adamw"),
+        ("grouped", dict(tensor=2, expert=2), {}, "adamw"),
+    ],
 )
 def test_eight_devices_match_one(name, mesh, train, optimizer):
     model = dict(MODELS[name], attention_dropout=0.1, layers=mesh.get("pipeline", 1))
@@ -194,6 +194,29 @@ def test_a_plan_gives_each_layers_path(model, kernel, reason):
         ([1], None, kernel),
     ]
     assert reason in paths[0]["not_fused_because"] if reason else paths[0]["not_fused_because"] is None
+
+
+def test_a_plans_text_gives_the_paths_too():
+    model = dict(layers=5, sliding_window=4, window_pattern="LLG", attention_softcap=50.0)
+    config = parse_config(tiny(model=model, precision=dict(compute="bfloat16")))
+    text = as_text(summarise(config, 1, H100, compiled=False, searched=False, hlo=None))
+    assert re.search(r"window of 4 +blocked in layers 0-1, 3-4 \(no cuDNN: .*model.attention_softcap", text)
+    assert re.search(r"no window +blocked in layers 2 ", text)
+
+
+@pytest.mark.h100
+@pytest.mark.long
+def test_the_memory_of_an_h100_step_with_gemma_2s_cap_grows_linearly():
+    def working_memory(length):
+        config = tiny(
+            model=dict(head_dim=64, attention_softcap=50.0, sliding_window=4096, window_pattern="LG"),
+            data=dict(seq_len=length),
+            precision=dict(compute="bfloat16"),
+            train=dict(global_batch=1, micro_batch=1),
+        )
+        return compile_for_h100(on_devices(parse_config(config), 1), 1).memory_analysis().temp_size_in_bytes
+
+    assert working_memory(32_768) <= 4.2 * working_memory(8192)
 
 
 @pytest.mark.h100
