@@ -7,15 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+CLAMP = 7.0
+GELU_SLOPE = 1.702  # with it, a sigmoid is near the normal distribution's CDF
+
+
+def clamped_gate(x: Array) -> Array:
+    x = jnp.where(x > CLAMP, CLAMP, x)  # `minimum` would halve the gradient at 7, which bf16 often hits
+    return x * jax.nn.sigmoid(GELU_SLOPE * x)
+
+
 FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
     "squared_relu": lambda x: jax.nn.relu(x) ** 2,
+    "clamped_swiglu": clamped_gate,  # where there is no second branch, as in BERT's head
 }
-CLAMP = 7.0
-GELU_SLOPE = 1.702  # with it, a sigmoid is near the normal distribution's CDF
 
 
 def activate(name: str, x: Array, gated: Array | None = None) -> Array:
@@ -34,9 +42,8 @@ def activate(name: str, x: Array, gated: Array | None = None) -> Array:
 
 
 def clamped_swiglu(gate: Array, up: Array) -> Array:
-    gate = jnp.where(gate > CLAMP, CLAMP, gate)  # `minimum` would halve the gradient at 7, which bf16 often hits
     up = jnp.where(jnp.abs(up) > CLAMP, CLAMP * jnp.sign(up), up)
-    return gate * jax.nn.sigmoid(GELU_SLOPE * gate) * (up + 1)
+    return clamped_gate(gate) * (up + 1)
 
 
 def reference_swiglu(gate: Array, up: Array) -> Array:

@@ -59,9 +59,8 @@ def chunked_cross_entropy(
     cap: Cap = None,
 ) -> CrossEntropy:
     """`head` may be one shard of the vocabulary. Fold any scale into `weights`, where it can prevent an underflow."""
-    return _forward(hidden, head, targets, weights, vocab_size, z_loss, chunk, cap)[
-        0
-    ]  # the compiler drops the gradients
+    losses, _ = _forward(hidden, head, targets, weights, vocab_size, z_loss, chunk, cap)
+    return losses  # the compiler drops the gradients
 
 
 def _one_chunk(

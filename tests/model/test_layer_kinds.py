@@ -10,7 +10,12 @@ import jaxlm
 from jaxlm.config.layer_kinds import cycles
 from jaxlm.config.layouts import slots
 from jaxlm.config.load import parse_config
+from jaxlm.step.compile import abstract_batch
+from jaxlm.step.state import StepPlan
+from jaxlm.step.steps import make_eval_step
+from tests.encoders import SETTINGS, encoder
 from tests.helpers import long_but_for, random_batch, take_steps, tiny
+from tests.model.test_attention import MLA, SCORES
 
 LONG_ROPE = dict(kind="longrope", factor=4, original_length=12, short_factors=(1, 1, 2, 2), long_factors=(1, 2, 4, 8))
 MODELS = {
@@ -31,7 +36,10 @@ MODELS = {
         mtp=dict(depth=2),
     ),
     "sparse": dict(
-        layers=3,
+        **MLA,
+        **SCORES,
+        layers=2,
+        branch_norm=True,
         rope_scaling=dict(kind="yarn", factor=4, original_length=8),
         activation="clamped_swiglu",
         tie_embeddings=True,
@@ -39,6 +47,7 @@ MODELS = {
         mtp=dict(depth=1),
     ),
 }
+MODELS["patterned_sparse"] = MODELS["patterned"] | dict(layers=2, moe=dict(experts=4), mtp=dict(depth=1))
 
 
 def two_steps(name, devices=1, model=(), **changes):
@@ -58,11 +67,12 @@ alone = functools.cache(two_steps)
     ("name", "changes"),
     long_but_for(
         [
-            ("sparse", dict(mesh=dict(pipeline=2, stage_layers=(2, 1), expert=2, tensor=2, zero=3))),
+            ("sparse", dict(mesh=dict(pipeline=2, expert=2, tensor=2, zero=3))),
             ("sparse", dict(model=dict(scan_layers=True), mesh=dict(context=2, expert=2), train=dict(remat="full"))),
             ("patterned", dict(model=dict(scan_layers=True), mesh=dict(context=2, tensor=2, sequence_parallel=True))),
             ("patterned", dict(mesh=dict(pipeline=2, stage_layers=(3, 2), tensor=2, zero=3))),
             ("patterned", dict(mesh=dict(pipeline=2, virtual_stages=2, stage_layers=(1, 2, 1, 1)))),
+            ("patterned_sparse", dict(mesh=dict(expert=4, zero=3), train=dict(remat="selective"))),
         ],
         0,
     ),
@@ -73,6 +83,37 @@ def test_unlike_layers_and_mtp_match_one_device(name, changes):
     assert history == [pytest.approx(metrics, rel=1e-5, abs=1e-5) for metrics in wanted]
     for key, value in params.items():
         np.testing.assert_allclose(value, expected[key], rtol=0, atol=2e-6, err_msg=key)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("precision", [dict(fp8=True), dict(compute="float16")])
+def test_a_pipeline_rounds_unlike_layers_and_mtp_as_one_device_does(precision):
+    common = dict(model=dict(layers=2, mtp=dict(depth=1)), precision=precision, train=dict(micro_batch=4))
+    _, wanted = two_steps("patterned", **common)
+    _, history = two_steps("patterned", 2, mesh=dict(pipeline=2), **common)
+    assert history == [pytest.approx(metrics, rel=1e-3) for metrics in wanted]
+
+
+@pytest.mark.parametrize("objective", long_but_for(SETTINGS, 0))
+def test_an_encoder_takes_each_part_that_it_does_not_refuse(objective):
+    parts = dict(
+        SCORES,
+        positions="rope",
+        rope_pattern="NR",
+        rope_scaling=LONG_ROPE,
+        post_norm=False,
+        pre_norm=False,
+        branch_norm=True,
+        residual_multiplier=0.7,
+        qk_norm=True,
+        qk_norm_across_heads=True,
+        gated_mlp=True,
+        activation="clamped_swiglu",
+    )
+    plan = StepPlan(parse_config(encoder(objective, model=parts)), jax.devices()[:1])
+    batch = abstract_batch(plan, plan.model.objective.fields())
+    assert jax.eval_shape(make_eval_step(plan), plan.abstract_state(), batch)["loss"].shape == ()
 
 
 @pytest.mark.parametrize(
