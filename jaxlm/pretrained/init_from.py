@@ -87,8 +87,8 @@ def taken_from(saved: SavedModel, config: Config) -> Config:
         kept = kept | {key: own[key] for key in differing}
         differing = []
     replaced = [f"model.{key}" for key in differing]
-    if "moe" in kept and own["moe"].experts and own["moe"] != replace(kept["moe"], aux_weight=own["moe"].aux_weight):
-        replaced.append("model.moe")
+    if "moe" in kept:
+        replaced += replaced_moe_keys(own["moe"], kept["moe"])
 
     data = config.data
     theirs = saved.data
@@ -120,6 +120,12 @@ def experts_to_train(source: MoeConfig, own: MoeConfig) -> MoeConfig:
     if source.balance_bias and own.aux_weight == MoeConfig.aux_weight:  # that default suits a model with no such bias
         training["aux_weight"] = source.aux_weight
     return replace(source, **training)
+
+
+def replaced_moe_keys(own: MoeConfig, taken: MoeConfig) -> list[str]:
+    """A key at its default counts as unset."""
+    stated = {key: value for key, value in vars(own).items() if value != getattr(MoeConfig, key)}
+    return [f"model.moe.{key}" for key, value in stated.items() if value != getattr(taken, key)]
 
 
 def mtp_to_train(source: Mtp, own: Mtp) -> Mtp:

@@ -29,6 +29,13 @@ def test_the_run_keeps_how_to_train_its_experts_and_a_bias_needs_no_auxiliary_lo
     assert started(random_model("olmoe", moe=dict(experts=3, aux_weight=0))).moe.aux_weight == 0.01
 
 
+@pytest.mark.parametrize(("kind", "key", "value"), [("olmoe", "balance_bias", True), ("granite", "top_k", 1)])
+def test_a_routing_key_that_the_source_replaces_is_named(kind, key, value, caplog):
+    source = random_model(kind)
+    assert started(source, moe={key: value}).moe == source.model.moe
+    assert f"in place of the config's model.moe.{key}." in caplog.text
+
+
 def test_mtp_is_the_sources_unless_the_run_sets_a_depth_or_a_weight_of_0():
     source = random_model("deepseek_v3", mtp=dict(depth=1, weight=0.9))
     found = [started(source, mtp=own).mtp for own in ({}, dict(weight=0.1), dict(depth=2), dict(weight=0))]
