@@ -48,6 +48,8 @@ FLAGS = {
         "qkv_bias": False,
         "rope_scaling.factor": 1,
     },
+    MLA + "--no-rope-freq 2": {"rope_pattern": None},
+    "--num-experts 4 --moe-layer-freq \"'([0]*1+[1]*5)'\"": {"moe.dense_layers": 1},
     "--mtp-num-layers 2": {"mtp.depth": 2, "mtp.weight": 0.1},
     "--window-size 7,0 --window-attn-skip-freq 3 --no-rope-freq '[0,1]*3' --softmax-type learnable": {
         "window_pattern": "LLG",
@@ -71,7 +73,7 @@ def test_flags_for_newer_models_mean_what_they_mean_to_megatron(flags, tmp_path)
         ("--num-experts 4 --moe-layer-freq 2", "moe-layer-freq"),
         ("--num-experts 4 --moe-layer-freq '[1,1,1,1,0,0]'", "moe-layer-freq"),
         ("--num-experts 4 --moe-layer-freq '[0,1]*9**9'", "moe-layer-freq"),
-        ("--num-experts 4 --moe-layer-freq '[0,1]'", "moe-layer-freq"),
+        ("--num-experts 4 --moe-layer-freq '[0,1]'", "lists 2 layers, and the model has 6"),
         ("--num-experts 4 --moe-shared-expert-intermediate-size 300", "moe-shared-expert-intermediate-size"),
         (GROUPS + SIGMOID + "--moe-router-topk 6", "moe-router-group-topk"),
         (GROUPS + "--moe-router-topk 4", "moe-router-group-topk"),
@@ -84,6 +86,12 @@ def test_a_form_that_jaxlm_lacks_stops_the_import_by_name(flags, name, tmp_path)
     status, error, _ = of_text(tmp_path, SCRIPT + flags)
     assert status == 2
     assert name in error.replace("_", "-")
+
+
+@pytest.mark.parametrize(("flag", "is_told"), [("", True), ("--disable-bias-linear", False)])
+def test_a_recipe_with_biases_is_told_of_the_routers(flag, is_told, tmp_path):
+    _, account, _ = of_text(tmp_path, f"{SCRIPT} --num-experts 4 {flag}")
+    assert any("model.moe.router_bias" in warning for warning in account["warnings"]) == is_told
 
 
 @pytest.mark.oracle

@@ -15,6 +15,7 @@ from jaxlm.importers import sources
 from jaxlm.importers.combine import combine, value_of
 from jaxlm.importers.recipe import Recipe
 from jaxlm.plan.size import count_parameters
+from tests.helpers import long_but_for
 from tests.importers.samples import imported, of_text
 from tests.importers.test_import import damaged
 
@@ -142,9 +143,10 @@ def test_each_mapped_key_changes_the_config_or_stops_the_import(shared, monkeypa
 
 
 @pytest.mark.slow
-def test_a_damaged_public_file_gives_an_import_or_a_refusal(shared, tmp_path):
+@pytest.mark.parametrize("rounds", long_but_for([1, 3], 0))
+def test_a_damaged_public_file_gives_an_import_or_a_refusal(rounds, shared, tmp_path):
     rng = random.Random(1)
     files = [(shared / "recipes" / name, []) for name in RECIPES] * 5 + [
         (f[0], flags) for _, f, flags in public(shared)
     ]
-    assert {of_text(tmp_path, damaged(file.read_text(), rng), *flags)[0] for file, flags in files * 3} == {0, 2}
+    assert {of_text(tmp_path, damaged(file.read_text(), rng), *flags)[0] for file, flags in files * rounds} == {0, 2}

@@ -4,6 +4,7 @@ import ast
 import math
 from typing import Any
 
+from jaxlm.base.errors import ConfigError
 from jaxlm.hf.conversions.layers import every_nth, rope_pattern, shortest_period
 from jaxlm.hf.conversions.rotation import mscale
 from jaxlm.importers.recipe import Recipe
@@ -28,15 +29,18 @@ def evaluated(node: ast.expr) -> Any:
 
 def frequency(r: Recipe, name: str) -> int | list[int]:
     """A period, or 0 or 1 for each layer."""
+    text = str(r[name]).strip("'\"")  # a YAML file may quote it for the shell
     try:
-        value = evaluated(ast.parse(str(r[name])[: 8 * MOST_LAYERS], mode="eval").body)
+        value = evaluated(ast.parse(text[: 8 * MOST_LAYERS], mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError from None
     if type(value) is int and 0 < value <= MOST_LAYERS:
         return value
-    layers = r.account.values.get("model.layers")
-    if not isinstance(value, list) or not value or set(value) - {0, 1} or layers not in (None, len(value)):
+    if not isinstance(value, list) or not value or set(value) - {0, 1}:
         raise ValueError
+    layers = r.account.values.get("model.layers")
+    if layers not in (None, len(value)):
+        raise ConfigError(f"{r.entries[name]} lists {len(value)} layers, and the model has {layers}. Make them agree.")
     return value
 
 
@@ -70,6 +74,13 @@ def routing(r: Recipe) -> None:
     if r["moe_router_enable_expert_bias"]:
         r.set("model.moe.balance_bias", True, "moe_router_enable_expert_bias")
         r.set("model.moe.balance_rate", r["moe_router_bias_update_rate"], "moe_router_bias_update_rate")
+
+    has_biases = r.account.values["model.mlp_bias"] and (r["num_experts"] or 0) > 1
+    if has_biases and not r.first_given("deepspeed", "moe_loss_weight"):
+        r.warn(
+            "Megatron Core 0.16 gives the router a bias too, unless disable_bias_linear is set. "
+            "For that, add --config.model.moe.router_bias=True."
+        )
 
     name = "moe_shared_expert_intermediate_size"
     width = r["moe_ffn_hidden_size"] or r["ffn_hidden_size"]
@@ -138,7 +149,9 @@ def other_parts(r: Recipe) -> None:
     if r["window_attn_skip_freq"] and r.account.values.get("model.sliding_window"):
         letters = layer_letters(r, "window_attn_skip_freq", "L", "G", listed="GL")
         r.set("model.window_pattern", shortest_period(letters), "window_attn_skip_freq")
-    if r["no_rope_freq"]:
+    if r["no_rope_freq"] and r["multi_latent_attention"]:
+        r.ignore("Megatron's latent attention rotates in every layer.", "no_rope_freq")
+    elif r["no_rope_freq"]:
         r.set("model.rope_pattern", rope_pattern(layer_letters(r, "no_rope_freq", "R", "N", "RN")), "no_rope_freq")
     name = "rotary_seq_len_interpolation_factor"
     if r[name] not in (None, 1) and (r["use_rope_scaling"] or r["multi_latent_attention"]):
