@@ -19,7 +19,8 @@ NO_EFFECT = {
     r"auto_map": "It names the publisher's code for this family, which is never run.",
     r"\w+_token_id|tokenizer_class": "Special tokens come from the tokenizer.",
     r"summary_.*|classifier_dropout|id2label|label2id|num_labels|problem_type": "It belongs to a classifier's head.",
-    r"task_specific_params|use_cache|cache_implementation|output_.*|return_dict|is_decoder": (
+    r"task_specific_params|use_cache|cache_implementation|return_dict|is_decoder"
+    r"|output_(attentions|hidden_states|scores|logits|router_logits|past)": (
         "It is a choice for inference in transformers."
     ),
     r"(max|min)_length|do_sample|temperature|top_[kp]|typical_p|\w+_penalty|num_(beams|beam_groups|return_sequences)": (

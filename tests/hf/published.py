@@ -1,4 +1,4 @@
-"""The sizes and options of published models, spelt as their `config.json` files spell them."""
+"""The sizes and options of published models, spelt as their `config.json` files spell them. None is complete."""
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -33,6 +33,7 @@ PUBLISHED = {
     "Moonlight-16B-A3B": sizes(
         "deepseek_v3", 163_840, 2048, 11_264, 27, 16, 16, 8192, **MOONSHOT, q_lora_rank=None, n_routed_experts=64,
         n_shared_experts=2, num_experts_per_tok=6, moe_intermediate_size=1408, routed_scaling_factor=2.446,
+        rope_theta=50_000.0, rms_norm_eps=1e-5,
     ),
     "Kimi-K2": sizes(
         "kimi_k2", 163_840, 7168, 18_432, 61, 64, 64, 131_072, **MOONSHOT, n_routed_experts=384, pretraining_tp=1,
@@ -47,6 +48,7 @@ PUBLISHED = {
     "Qwen3-30B-A3B": sizes(
         "qwen3_moe", 151_936, 2048, 6144, 48, 32, 4, 40_960, head_dim=128, num_experts=128, norm_topk_prob=True,
         mlp_only_layers=[], max_window_layers=48, sliding_window=None, use_sliding_window=False, rope_scaling=None,
+        rope_theta=1e6,
     ),
     "OLMoE-1B-7B": sizes("olmoe", 50_304, 2048, 1024, 16, 16, 16, 4096, clip_qkv=None, output_router_logits=False),
     "OLMo-2-1B": sizes("olmo2", 100_352, 2048, 8192, 16, 16, 16, 4096, rope_theta=500_000),

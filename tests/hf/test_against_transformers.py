@@ -54,7 +54,7 @@ def generated(capsys, *flags):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("kind", THEIRS)
+@pytest.mark.parametrize("kind", long_but_for(THEIRS, 0, 2, 5))
 def test_their_random_model_gives_their_logits_and_is_exported_as_it_came(kind, tmp_path):
     import torch
     import transformers
@@ -73,7 +73,7 @@ def test_their_random_model_gives_their_logits_and_is_exported_as_it_came(kind, 
     assert_close(their_logits(back, TOKENS), their_logits(model, TOKENS), 1e-5)
 
 
-@pytest.mark.parametrize("kind", [*OPTIONS, *long_but_for(NEWER)])
+@pytest.mark.parametrize("kind", long_but_for(OPTIONS | NEWER, 3, 6))
 def test_our_random_model_gives_our_logits_and_continuations_there(kind, tmp_path, capsys):
     model = theirs(folder := exported(kind, tmp_path / "out"))
     assert_close(logits_of(folder, TOKENS), their_logits(model, TOKENS), 1e-4)
@@ -99,7 +99,7 @@ def test_a_resumed_run_exports_with_its_tokenizer_and_template(tied, corpus, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", long_but_for(["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m", "openai-community/gpt2"], 0, 1)
+    "name", long_but_for(["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m", "openai-community/gpt2"], 0)
 )
 def test_real_weights_give_their_logits_continuations_and_tensors(name, tmp_path, capsys):
     import transformers
@@ -121,6 +121,7 @@ def test_real_weights_give_their_logits_continuations_and_tensors(name, tmp_path
     assert weights_of(tmp_path).keys() == weights_of(name).keys()
 
 
+@pytest.mark.long
 def test_mixtrals_router_gradients_match(tmp_path):
     import torch
 

@@ -10,6 +10,7 @@ import jaxlm
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import Mtp
 from jaxlm.forward.build import specs_of
+from jaxlm.hf.canonical import differing_keys
 from jaxlm.hf.choice import as_family, exact_family
 from jaxlm.hf.config import kind_of, read_config
 from jaxlm.main import run_command
@@ -49,6 +50,26 @@ def test_a_published_config_has_as_many_parameters_as_in_transformers_and_reads_
         theirs = transformers.AutoModelForCausalLM.from_config(config)
     biases = [x for name, x in theirs.named_buffers() if name.endswith("e_score_correction_bias")]
     assert count_parameters(replace(model, mtp=Mtp())) == sum(x.numel() for x in (*theirs.parameters(), *biases))
+
+
+@pytest.mark.parametrize(
+    ("shipped", "name", "differing"),
+    [
+        ("olmoe_1b_7b", "OLMoE-1B-7B", set()),
+        ("qwen3_30b_a3b", "Qwen3-30B-A3B", set()),
+        ("moonlight_16b_a3b", "Moonlight-16B-A3B", set()),
+        ("deepseek_v3", "DeepSeek-V3", {"rope_scaling", "attention_scale", "max_positions", "init_std"}),  # before YaRN
+    ],
+)
+def test_a_shipped_config_has_the_published_architecture(shipped, name, differing):
+    model = parse_config(jaxlm.load_config(shipped)).model
+    assert set(differing_keys(model, model_of(name))) == differing
+    assert count_parameters(model) == count_parameters(model_of(name))
+
+
+def test_qwen3_coders_further_keys_change_nothing():
+    further = dict(use_qk_norm=True, qkv_bias=False, shared_expert_intermediate_size=0)
+    assert model_of("Qwen3-30B-A3B", **further) == model_of("Qwen3-30B-A3B")
 
 
 def test_what_follows_from_a_config_is_in_our_terms():
@@ -109,6 +130,8 @@ SCALED = dict(rope_type="linear", factor=2)
         ("granite-3.1-2b", dict(partial_rotary_factor=0.5)),
         ("SmolLM3-3B", dict(no_rope_layers=[1, 0])),
         ("OLMo-2-1B", dict(something_new=3)),
+        ("OLMo-2-1B", dict(output_multiplier_scale=0.5)),
+        ("Qwen3-30B-A3B", dict(use_qk_norm=False)),
     ],
 )
 def test_a_key_that_may_change_the_mathematics_is_refused_by_name(name, change):

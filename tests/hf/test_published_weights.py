@@ -70,5 +70,4 @@ def test_smollm3_gives_their_loss_on_real_text(shared):
     assert ids.tolist() == transformers.AutoTokenizer.from_pretrained(NAME)(text).input_ids[: LENGTH + 1]
     expected = their_losses(ids)
     losses = our_losses(saved, ids)
-    print(f"ours {losses.mean():.6f}, theirs {expected.mean():.6f}, most apart {np.abs(losses - expected).max():.1e}")
     assert_close(losses, expected, 1e-4)

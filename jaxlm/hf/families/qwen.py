@@ -51,6 +51,7 @@ QWEN3_MOE = Family(
     LLAMA_NAMES | EXPERT_NAMES,
     (SILU, ROTATION, SWITCHED_WINDOW, LISTED_DENSE_LAYERS, pooled_aux_loss(0.001)),
     fixed={"qk_norm": True},
+    only={"use_qk_norm": True},  # as Qwen3-Coder states
     unread={"max_window_layers": NOT_READ},
     aliases={"num_local_experts": "num_experts"},
     stacked_names=STACKED_EXPERTS,
