@@ -14,12 +14,14 @@ from jaxlm.cluster.peers import Peers
 from jaxlm.cluster.process import all_devices
 from jaxlm.config.components import Components
 from jaxlm.config.load import parse_config
+from jaxlm.config.moe import for_any_compile
 from jaxlm.config.schema import Config
 from jaxlm.data.sampling.batches import HostBatch, TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.monitor.signals import stop_requests
 from jaxlm.monitor.streams import lossy_console
+from jaxlm.ops.grouped.check import check_grouped_matmul
 from jaxlm.optim.schedule import Schedule, rate_schedule
 from jaxlm.step import steps
 from jaxlm.step.component_checks import check_components
@@ -37,9 +39,15 @@ def _complete(config: ConfigDict, components: Components | None) -> Config:
     return complete_config(parsed)
 
 
-def _plan(config: ConfigDict, devices: Devices, components: Components | None = None) -> StepPlan:
-    plan = StepPlan(_complete(config, components), all_devices() if devices is None else devices)
+def _plan(config: ConfigDict, devices: Devices, components: Components | None) -> StepPlan:
+    plan = StepPlan(for_any_compile(_complete(config, components)), all_devices() if devices is None else devices)
     check_components(plan)
+    return plan
+
+
+def _checked_plan(config: ConfigDict, devices: Devices, components: Components | None) -> StepPlan:
+    plan = _plan(config, devices, components)
+    check_grouped_matmul(plan.config, plan.mesh)
     return plan
 
 
@@ -59,12 +67,12 @@ def make_train_step(
     config: ConfigDict, devices: Devices = None, components: Components | None = None
 ) -> steps.TrainStep:
     """A pure `step(state, batch) -> (state, metrics)`, ready for `jax.jit`."""
-    return steps.make_train_step(_plan(config, devices, components))
+    return steps.make_train_step(_checked_plan(config, devices, components))
 
 
 def make_eval_step(config: ConfigDict, devices: Devices = None, components: Components | None = None) -> steps.EvalStep:
     """A pure `step(state, batch) -> metrics`: the mean `loss`, the `weight` that it is over, and any other means."""
-    return steps.make_eval_step(_plan(config, devices, components))
+    return steps.make_eval_step(_checked_plan(config, devices, components))
 
 
 def get_batch(config: ConfigDict, step: int, components: Components | None = None) -> HostBatch:

@@ -5,8 +5,10 @@ import pytest
 
 import jaxlm
 from jaxlm.config.load import parse_config
+from jaxlm.config.schema import CompilerConfig
 from jaxlm.ops.grouped.check import PRODUCTS, SIZES, count_wrong
 from jaxlm.ops.grouped.kernels import make_grouped_matmul
+from jaxlm.parallel.compiler import compiler_options
 from jaxlm.parallel.mesh import compute_capability
 from tests.helpers import assert_close, moment, random_batch, tiny
 
@@ -27,14 +29,16 @@ CASES = {
 }
 
 
-def sparse(compute="bfloat16", experts=4, top_k=4, fp8=False, **mesh):
+def sparse(compute="bfloat16", experts=4, top_k=4, fp8=False, exchange="auto", **mesh):
     """With every expert chosen, rounding changes no route."""
-    model = dict(width=256, mlp_width=192, layers=2, moe=dict(experts=experts, top_k=top_k))
+    model = dict(width=256, mlp_width=192, layers=2, moe=dict(experts=experts, top_k=top_k, exchange=exchange))
     return tiny(model=model, data=dict(seq_len=256), precision=dict(compute=compute, fp8=fp8), mesh=mesh)
 
 
 def first_moments(config, devices):
-    step = jax.jit(jaxlm.make_train_step(config, devices))
+    is_ragged = config.model.moe.exchange == "ragged"
+    options = compiler_options(CompilerConfig(), devices[0].platform) if is_ragged else None
+    step = jax.jit(jaxlm.make_train_step(config, devices), compiler_options=options)
     return moment(step(jaxlm.init_state(config, devices), random_batch(config))[0], "mu")
 
 
@@ -61,10 +65,11 @@ def test_a_sparse_run_passes_its_check_and_trains(tmp_path, capsys):
     ("changes", "tolerance"),
     [
         (dict(expert=2), 3e-2),
+        (dict(expert=2, exchange="ragged"), 3e-2),
         (dict(tensor=2), 3e-2),
-        (dict(expert=2, compute="float32", experts=8, top_k=2), 1e-4),  # uneven runs, so in fp32
+        (dict(expert=2, compute="float32", experts=8, top_k=2, exchange="ragged"), 1e-4),  # uneven runs, so in fp32
     ],
-    ids=["expert", "tensor", "expert_uneven"],
+    ids=["all_gather", "ragged", "tensor", "ragged_uneven"],
 )
 def test_experts_on_two_gpus_match_one(changes, tolerance):
     if jax.device_count() < 2:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxlm.base.errors import ConfigError, divisors, either
 from jaxlm.config.layer_kinds import block_count, is_sparse
-from jaxlm.config.schema import ModelConfig, MoeConfig
+from jaxlm.config.schema import Config, ModelConfig, MoeConfig
 from jaxlm.config.schema.keys import names_where
 
 MOE_TRAINING_KEYS = (*names_where(MoeConfig, resume="alters"), *names_where(MoeConfig, resume="harmless"))
@@ -14,8 +14,20 @@ def expert_width(model: ModelConfig) -> int:
     return model.moe.mlp_width or model.mlp_width
 
 
+def is_dropless(model: ModelConfig) -> bool:
+    return bool(model.moe.experts) and model.moe.capacity_factor is None
+
+
 def sparse_blocks(model: ModelConfig) -> list[int]:
     return [block for block in range(block_count(model)) if is_sparse(model, block)]
+
+
+def for_any_compile(config: Config) -> Config:
+    """For a step that its caller compiles, perhaps without the options that the ragged all-to-all needs."""
+    moe = config.model.moe
+    if not moe.experts or moe.exchange != "auto":
+        return config
+    return replace(config, model=replace(config.model, moe=replace(moe, exchange="all_gather")))
 
 
 def resolve_moe(model: ModelConfig) -> MoeConfig:

@@ -23,6 +23,7 @@ from jaxlm.ops.attention.biased import Bias
 from jaxlm.ops.attention.blocked import MASKED
 from jaxlm.ops.attention.kernels import Kernel, Queries
 from jaxlm.ops.attention.sinks import Sinks, softmax
+from jaxlm.ops.grouped.check import with_checked_kernel
 from jaxlm.ops.scaling import soft_capped
 from jaxlm.parallel.mesh import batch_sharding, compute_capability, make_mesh, replicated, target_platform
 from jaxlm.step.layout import Layout
@@ -75,6 +76,7 @@ class Engine:
         self.dtype = jnp.dtype(dtype)
         self.mesh = make_mesh(config.mesh, devices)
         self.platform = target_platform(self.mesh)
+        config = with_checked_kernel(config, self.mesh)
         self.model = ModelWithLoss(config, self.platform, compute_capability(self.mesh))
         self.layout = Layout(self.model.specs, config.mesh, config.precision, self.mesh)
         self.weights: Params = {}

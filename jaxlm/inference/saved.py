@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxlm.base.errors import ConfigError, some
 from jaxlm.base.log import warn_once
@@ -25,6 +26,7 @@ from jaxlm.forward.build import specs_of
 from jaxlm.inference.engine import Engine, least_tensor_split
 from jaxlm.inference.held_out import totals
 from jaxlm.inference.scoring import PASS_TOKENS
+from jaxlm.ops.grouped.check import with_checked_kernel
 from jaxlm.pretrained.init_from import load_params, source_shapes
 from jaxlm.step.compile import jit_eval_step
 from jaxlm.step.component_checks import check_components
@@ -92,7 +94,7 @@ def file_loss(saved: SavedModel, config: Config) -> dict[str, float]:
     rows = max(PASS_TOKENS[devices[0].platform] // length, 1) * len(devices) // tensor
     config = resolve(override(config, {"train.global_batch": rows, "mesh.tensor": tensor}))
     (batches,) = held_out_batches(open_sources(config, reading=saved.reading)).values()
-    step_plan = StepPlan(config, devices)
+    step_plan = StepPlan(with_checked_kernel(config, Mesh(devices, "device")), devices)
 
     cut = batches.samples.cut if isinstance(batches.samples, PackedConversations) else 0
     if cut:

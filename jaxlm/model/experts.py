@@ -16,6 +16,9 @@ from jaxlm.ops.experts.capacity import batched_matmul, with_capacity
 from jaxlm.ops.experts.dropless import dropless
 from jaxlm.ops.experts.mlp import expert_mlp
 from jaxlm.parallel.collectives import shard_count
+from jaxlm.parallel.ragged import all_gather_runs, ragged_all_to_all
+
+EXCHANGES = {"auto": ragged_all_to_all, "ragged": ragged_all_to_all, "all_gather": all_gather_runs}
 
 
 class Experts(nnx.Module):
@@ -24,6 +27,7 @@ class Experts(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.count = config.moe.experts
         self.activation = config.activation
+        self.send = EXCHANGES[config.moe.exchange]
         mlp_width = expert_width(config)
         stack = functools.partial(Matrix, config.mlp_bias, experts=self.count)
         inward = functools.partial(stack, gate_and_up(config, mlp_width), width=config.width, mlp=mlp_width)
@@ -53,7 +57,7 @@ class Experts(nnx.Module):
     def dropless(self, x: HiddenStates, experts: Assigned, gates: Gates, context: Context) -> HiddenStates:
         mlp = functools.partial(expert_mlp, context.grouped_matmul, self.activation, self.fp8)
         x, parameters = finish_together((x, self.parameters()))  # or every layer's buffers wait for the pass's end
-        return checkpoint_name(dropless(mlp, parameters, x, experts, gates, self.count), "matmul")
+        return checkpoint_name(dropless(mlp, self.send, parameters, x, experts, gates, self.count), "matmul")
 
     def with_capacity(
         self, x: HiddenStates, experts: Assigned, gates: Gates, ranks: Assigned, capacity: int

@@ -23,13 +23,15 @@ GPU_OPTIONS: dict[str, Any] = {
     # As in the fastest run measured. Triton would also take FP8's matmuls before they are recognised as cuBLAS's.
     "xla_gpu_enable_triton_gemm": False,
 }
-# For the experts' ragged all-to-all, each where XLA knows it. docs/layouts.md has the reasons at length.
+# For the experts' ragged all-to-all, each where XLA knows it. docs/layouts.md has the background.
 RAGGED_OPTIONS: dict[str, Any] = {
     # Its buffers stay in JAX's pool, and out of NCCL's symmetric memory.
     "xla_gpu_experimental_ragged_all_to_all_use_barrier_with_nccl": False,
     # Nothing is scheduled beside it: others have seen wrong gradients with the latency-hiding scheduler.
     "xla_gpu_disable_async_collectives": "RAGGEDALLTOALL",
-    # Without it, an exchange between processes fails when it first runs.
+    # Between hosts XLA would otherwise gather every row, in buffers that grow with the number of hosts.
+    "xla_gpu_unsupported_enable_ragged_all_to_all_multi_host_decomposer": False,
+    # With the options above, an exchange between processes has no other way, and would fail when it first runs.
     "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback": True,
 }
 CPU_OPTIONS: dict[str, Any] = {

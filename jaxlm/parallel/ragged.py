@@ -1,6 +1,7 @@
 """An all-to-all of runs of rows whose lengths are known only while the step runs."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -25,6 +26,10 @@ class Side(NamedTuple):
     starts: PerRun
     sizes: PerRun
     starts_at_peer: PerRun
+
+
+Send = Callable[[Rows, Side, Side, int, str], Rows]
+Collective = Callable[..., Rows]  # with the operands of `lax.ragged_all_to_all`
 
 
 def cut_runs(side: Side, pieces: int) -> Side:
@@ -61,26 +66,45 @@ def ragged_all_to_all(x: Rows, sent: Side, received: Side, rows: int, axis: str)
     if lax.axis_size(name) <= HOST_DEVICES:
         pieces = -(-RUNS_IN_HOST // len(sent.sizes))
         sent, received = cut_runs(sent, pieces), cut_runs(received, pieces)
-    return _exchange(name, len(x), rows, x, sent, received)
+    return _exchange(functools.partial(_by_platform, axis_name=name), len(x), rows, x, sent, received)
 
 
-def _send(name: str, rows: int, x: Rows, sent: Side, received: Side) -> Rows:
-    # No size is negative. Given constant zeros, XLA would keep one array of them all through the step, and copy it.
-    zeros = jnp.full((rows, x.shape[1]), jnp.where(sent.sizes[0] < 0, x[0, 0], 0))
+def all_gather_runs(x: Rows, sent: Side, received: Side, rows: int, axis: str) -> Rows:
+    """The same result from ordinary collectives, which need no option of the compiler and move every row."""
+    collective = functools.partial(reference_ragged_all_to_all, axis_name=mesh_axis(axis))
+    return _exchange(collective, len(x), rows, x, sent, received)
+
+
+def _by_platform(*operands: Array, axis_name: str) -> Rows:
     return lax.platform_dependent(
-        *(x, zeros, sent.starts, sent.sizes, sent.starts_at_peer, received.sizes),
-        cpu=functools.partial(reference_ragged_all_to_all, axis_name=name),
-        default=functools.partial(lax.ragged_all_to_all, axis_name=name),
+        *operands,
+        cpu=functools.partial(reference_ragged_all_to_all, axis_name=axis_name),
+        default=functools.partial(lax.ragged_all_to_all, axis_name=axis_name),
     )
 
 
+def _send(collective: Collective, rows: int, x: Rows, sent: Side, received: Side) -> Rows:
+    # No size is negative. Given constant zeros, XLA would keep one array of them all through the step, and copy it.
+    zeros = jnp.full((rows, x.shape[1]), jnp.where(sent.sizes[0] < 0, x[0, 0], 0))
+    return collective(x, zeros, sent.starts, sent.sizes, sent.starts_at_peer, received.sizes)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _exchange(name: str, rows_in: int, rows_out: int, x: Rows, sent: Side, received: Side) -> Rows:
+def _exchange(collective: Collective, rows_in: int, rows_out: int, x: Rows, sent: Side, received: Side) -> Rows:
     """The gradient goes back the way that the rows came. JAX's own rule would first ask the peers for their offsets."""
-    return _send(name, rows_out, x, sent, received)
+    return _send(collective, rows_out, x, sent, received)
 
 
-_exchange.defvjp(
-    lambda name, _, rows_out, x, sent, received: (_send(name, rows_out, x, sent, received), (received, sent)),
-    lambda name, rows_in, _, way_back, grad: (_send(name, rows_in, grad, *way_back), None, None),
-)
+def _forward(
+    collective: Collective, rows_in: int, rows_out: int, x: Rows, sent: Side, received: Side
+) -> tuple[Rows, tuple[Side, Side]]:
+    return _send(collective, rows_out, x, sent, received), (received, sent)
+
+
+def _backward(
+    collective: Collective, rows_in: int, rows_out: int, way_back: tuple[Side, Side], grad: Rows
+) -> tuple[Rows, None, None]:
+    return _send(collective, rows_in, grad, *way_back), None, None
+
+
+_exchange.defvjp(_forward, _backward)

@@ -51,6 +51,6 @@ def check_components(plan: StepPlan) -> list[str]:
 def check_components_on_one_device(config: Config) -> None:
     """For a plan, which has none of the run's devices."""
     if config.components.change_the_model:
-        model = replace(config.model, attention="auto")
+        model = replace(config.model, attention="auto", moe=replace(config.model.moe, kernel="auto"))
         train = replace(config.train, micro_batch=None, offload_activations=False, offload_optimizer=False)
         check_components(StepPlan(replace(config, model=model, train=train, mesh=MeshConfig()), jax.devices()[:1]))

@@ -6,6 +6,7 @@ from pathlib import Path
 from jaxlm.checkpoint.retention import saves_regularly
 from jaxlm.checkpoint.run_folder import config_json
 from jaxlm.config.layouts import describe_mesh
+from jaxlm.config.moe import is_dropless
 from jaxlm.data.sampling.usage import describe
 from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.metrics_file import MetricsFile
@@ -48,7 +49,7 @@ def introduce(plan: RunPlan, run_state: RunState) -> None:
         log.info("There is no held-out data, so no evaluation. For one, set data.eval or data.split.")
     if not saves_regularly(config.checkpoint):
         log.info("checkpoint.every is 0, so the run's end is not saved.")
-    if config.model.moe.experts and (config.model.moe.capacity_factor is None or plan.evaluation):
+    if is_dropless(config.model):
         log.info(describe_grouped_matmul(config, plan.hardware.platform, plan.hardware.capability))
     for warning in speed_warnings(config, plan.hardware):
         log.warning(warning)

@@ -19,6 +19,7 @@ from jaxlm.data.remote.retries import waiting_unless
 from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.console import show_messages
 from jaxlm.monitor.signals import StopRequests
+from jaxlm.ops.grouped.check import check_grouped_matmul
 from jaxlm.step.state import TrainState
 from jaxlm.training.announce import introduce, make_recorder, report_start, say_nothing_to_do, sum_up
 from jaxlm.training.first_state import first_state
@@ -27,7 +28,7 @@ from jaxlm.training.hooks.control import Control
 from jaxlm.training.hooks.order import make_hooks
 from jaxlm.training.hooks.users import UserHooks
 from jaxlm.training.memory_advice import memory_advice
-from jaxlm.training.prepare import check_kernels, compile_step, prepare_run
+from jaxlm.training.prepare import compile_step, prepare_run
 from jaxlm.training.records import open_run_folder
 from jaxlm.training.rollback import roll_back
 from jaxlm.training.run import RunPlan, RunState
@@ -129,7 +130,7 @@ def compile_and_train(
     plan.peers.first(lambda: open_run_folder(plan, run_state))
     introduce(plan, run_state)
     with clock.counting("compile"), memory_advice(plan, "compiling"):
-        check_kernels(plan)
+        check_grouped_matmul(plan.config, plan.step_plan.mesh, plan.peers)
         plan, train_step = compile_step(plan, run_state)
     with contextlib.closing(make_recorder(plan, run_state, clock)) as recorder, memory_advice(plan, "training"):
         control = Control(plan.peers, requests)

@@ -33,7 +33,6 @@ from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.generations import Generations
 from jaxlm.data.sampling.sources import Sources, open_sources
-from jaxlm.ops.grouped.check import check_grouped_matmul
 from jaxlm.parallel.mesh import HostRows
 from jaxlm.plan.fit import can_step_while_saving, compile_to_fit, may_fit, micro_batches, require_fit, with_micro_batch
 from jaxlm.plan.hardware import Hardware, hardware_of
@@ -145,13 +144,6 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         recovery=recovery,
     )
     return plan, run_state
-
-
-def check_kernels(plan: RunPlan) -> None:
-    """With a capacity, only an evaluation drops no token and so needs the grouped matmul."""
-    is_dropless = plan.config.model.moe.capacity_factor is None
-    if is_dropless or plan.evaluation:
-        check_grouped_matmul(plan.config, plan.hardware.platform, plan.hardware.capability, plan.peers, is_dropless)
 
 
 def compile_step(plan: RunPlan, run_state: RunState) -> tuple[RunPlan, jax.stages.Compiled]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +14,15 @@ import jaxlm
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import Fp8Scaling
-from jaxlm.ops.grouped import check, kernels
+from jaxlm.inference.saved import config_for, file_loss, load_engine
+from jaxlm.ops.grouped import kernels
 from jaxlm.ops.grouped.check import PRODUCTS, check_grouped_matmul, count_wrong
 from jaxlm.ops.grouped.fp8 import fp8_grouped_matmul
 from jaxlm.ops.grouped.kernels import describe_grouped_matmul, mosaic_obstacle
 from jaxlm.ops.grouped.reference import reference_grouped_matmul as reference
 from jaxlm.ops.grouped.tiles import ALIGNMENT, BLOCK, HEIGHT, Tiling, computed_flops, tile_spans
 from jaxlm.plan.compile import WITHOUT_LIBRARIES, described_devices
+from tests.families import random_model
 from tests.helpers import assert_close, long_but_for, tiny
 
 OBSTACLE = mosaic_obstacle("bfloat16", "gpu")
@@ -187,8 +191,8 @@ def cannot_compile(*operands):
 def stand_in(monkeypatch, **faults):
     """For the kernel, on a CPU."""
     monkeypatch.setattr(kernels, "mosaic_obstacle", lambda *_: None)
-    for module in (check.__name__, "jaxlm.forward.model_with_loss"):
-        monkeypatch.setattr(f"{module}.make_grouped_matmul", lambda *_: dataclasses.replace(reference, **faults))
+    module = types.SimpleNamespace(mosaic_grouped_matmul=dataclasses.replace(reference, **faults))
+    monkeypatch.setitem(sys.modules, "jaxlm.ops.grouped.mosaic", module)
 
 
 FAULTS = [
@@ -200,7 +204,7 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("faults", "said"), long_but_for(FAULTS, 0, 4))
+@pytest.mark.parametrize(("faults", "said"), long_but_for(FAULTS, 0))
 def test_a_faulty_kernel_stops_a_run_before_its_compile(monkeypatch, tmp_path, capsys, faults, said):
     stand_in(monkeypatch, **faults)
     monkeypatch.setattr("jaxlm.training.loop.compile_step", None)
@@ -209,6 +213,7 @@ def test_a_faulty_kernel_stops_a_run_before_its_compile(monkeypatch, tmp_path, c
     assert "Dropless experts use the mosaic kernel" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_sound_kernel_passes_unless_another_process_finds_a_fault(monkeypatch):
     class Pair:
         def all_gather(self, fault):
@@ -217,4 +222,43 @@ def test_a_sound_kernel_passes_unless_another_process_finds_a_fault(monkeypatch)
 
     stand_in(monkeypatch)
     with pytest.raises(ConfigError, match="on process 1: it is wrong"):
-        check_grouped_matmul(sparse(), "gpu", 9.0, Pair())
+        check_grouped_matmul(sparse(), jax.sharding.Mesh(jax.devices(), "device"), Pair())
+
+
+@pytest.mark.parametrize("make_step", [jaxlm.make_train_step, jaxlm.make_eval_step])
+def test_a_pure_step_is_not_made_with_a_faulty_kernel(monkeypatch, make_step):
+    stand_in(monkeypatch, forward=cannot_compile)
+    with pytest.raises(ConfigError, match="no such instruction"):
+        make_step(tiny(model=dict(moe=dict(experts=4))))
+    assert callable(make_step(tiny(model=dict(moe=dict(experts=4, capacity_factor=1.0)))))  # which does not use it
+
+
+def kernel_of_engine(moe):
+    engine = load_engine(random_model("mixtral", moe=dict(experts=4, **moe)), "bfloat16", most_replicas=1)
+    return engine.model.model.options.grouped_matmul
+
+
+def test_inference_takes_the_reference_in_place_of_a_faulty_kernel(monkeypatch, caplog):
+    stand_in(monkeypatch, forward=cannot_compile)
+    assert kernel_of_engine(dict(capacity_factor=1.0)) is reference
+    assert "so the slower reference is used: it could not be compiled" in caplog.text
+
+
+def test_a_model_that_was_trained_with_mosaic_runs_on_a_cpu():
+    assert kernel_of_engine(dict(kernel="mosaic")) is reference
+
+
+@pytest.mark.long
+def test_inference_keeps_a_kernel_whose_forward_product_is_sound(monkeypatch):
+    stand_in(monkeypatch, weight_gradient=cannot_compile)
+    assert kernel_of_engine({}).weight_gradient is cannot_compile
+
+
+@pytest.mark.long
+def test_the_loss_on_a_file_is_the_references_where_the_kernel_is_faulty(monkeypatch):
+    saved = random_model("mixtral", moe=dict(experts=4, kernel="mosaic"))
+    config = config_for(saved, "synthetic", 16, None, "float32")
+    config = dataclasses.replace(config, eval=dataclasses.replace(config.eval, batches=1))
+    expected = file_loss(saved, config)
+    stand_in(monkeypatch, forward=lambda *operands: -reference.forward(*operands))
+    assert file_loss(saved, config) == expected

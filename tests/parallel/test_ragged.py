@@ -1,13 +1,24 @@
 """The ragged all-to-all's stand-in for CPUs, and the offsets that the experts give it, against JAX's documentation."""
 
 import functools
+import re
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental import topologies
 
+import jaxlm
+from jaxlm.config.load import parse_config
+from jaxlm.config.schema import CompilerConfig
 from jaxlm.ops.experts.exchange import buffer_rows, may_overflow, plan_round, rounds_needed
+from jaxlm.parallel.compiler import compiler_options
 from jaxlm.parallel.ragged import cut_runs, reference_ragged_all_to_all
+from jaxlm.plan.compile import WITHOUT_LIBRARIES, target_config
+from jaxlm.plan.hardware import H100
+from jaxlm.step.compile import abstract_batch
+from jaxlm.step.state import StepPlan
+from tests.helpers import long_but_for, tiny
 
 
 def by_definition(operands, outputs, input_offsets, send_sizes, output_offsets, recv_sizes):
@@ -50,7 +61,9 @@ def test_the_stand_in_gives_the_example_in_jaxs_documentation():
         assert function(operands, outputs, *runs)[..., 0].tolist() == [[1, 3, 9, 9], [2, 2, 4, 9]]
 
 
-@pytest.mark.parametrize(("peers", "count", "top_k", "pieces"), [(8, 24, 3, 1), (5, 5, 1, 4), (2, 6, 4, 3)])
+@pytest.mark.parametrize(
+    ("peers", "count", "top_k", "pieces"), long_but_for([(8, 24, 3, 1), (5, 5, 1, 4), (2, 6, 4, 3)], 1)
+)
 def test_every_assignment_reaches_its_expert_once_and_returns_to_its_place(peers, count, top_k, pieces):
     rng, tokens, local = np.random.default_rng(0), 7, count // peers
     room, seen = buffer_rows(tokens, top_k, count, peers), set()
@@ -76,3 +89,25 @@ def test_every_assignment_reaches_its_expert_once_and_returns_to_its_place(peers
         seen.add(rounds)
     assert min(seen) == 1
     assert (max(seen) > 2) == may_overflow(top_k, count, peers)
+
+
+@pytest.mark.parametrize(("exchange", "is_ragged"), long_but_for([("auto", False), ("ragged", True)], 0))
+def test_a_step_that_its_caller_compiles_needs_no_options_unless_it_asks_for_the_ragged_exchange(exchange, is_ragged):
+    config = tiny(model=dict(layers=1, moe=dict(experts=2, exchange=exchange)), mesh=dict(expert=2))
+    plan = StepPlan(parse_config(config), jax.devices())
+    batch = abstract_batch(plan, ("inputs", "targets", "weights"))
+    jaxpr = jax.make_jaxpr(jaxlm.make_eval_step(config))(plan.abstract_state(), batch)
+    assert ("ragged_all_to_all[" in str(jaxpr)) == is_ragged
+
+
+@pytest.mark.h100
+def test_between_hosts_with_no_shared_nvlink_only_the_runs_travel():
+    devices = topologies.get_topology_desc(platform="cuda", target_config=target_config(H100), topology="2x1x8").devices
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "peers"), jax.P("peers"))
+    exchange = functools.partial(jax.lax.ragged_all_to_all, axis_name="peers")
+    mapped = jax.shard_map(exchange, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)
+    rows = jax.ShapeDtypeStruct((1024, 128), "bfloat16", sharding=sharding)
+    runs = jax.ShapeDtypeStruct((16 * 16,), "int32", sharding=sharding)
+    lowered = jax.jit(mapped).trace(rows, rows, *[runs] * 4).lower(lowering_platforms=("cuda",))
+    hlo = lowered.compile(compiler_options(CompilerConfig(), "gpu") | WITHOUT_LIBRARIES).as_text()
+    assert re.findall(r" ([a-z-]*all-(?:gather|to-all)[a-z-]*)\(", hlo) == ["ragged-all-to-all"]

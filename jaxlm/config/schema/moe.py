@@ -63,3 +63,8 @@ class MoeConfig:
         "The grouped matmul of dropless experts. `auto` takes `mosaic` on a GPU that can run the shape.",
         resume="harmless",
     )
+    exchange: Literal["auto", "ragged", "all_gather"] = setting(
+        "auto",
+        "How tokens reach dropless experts under `mesh.expert`. `auto`: `ragged`, except in `make_train_step`.",
+        resume="harmless",
+    )

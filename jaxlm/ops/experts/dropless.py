@@ -23,11 +23,17 @@ from jaxlm.ops.experts.buffer import (
 from jaxlm.ops.experts.exchange import Loads, buffer_rows, may_overflow, plan_round, rounds_needed
 from jaxlm.ops.experts.rounds import sum_rounds
 from jaxlm.parallel.collectives import all_gather, shard_count, shard_start
-from jaxlm.parallel.ragged import ragged_all_to_all
+from jaxlm.parallel.ragged import Send
 
 
 def dropless(
-    work: Work, parameters: Parameters, x: Float[Array, "batch seq width"], experts: Assigned, gates: Gates, count: int
+    work: Work,
+    send: Send,
+    parameters: Parameters,
+    x: Float[Array, "batch seq width"],
+    experts: Assigned,
+    gates: Gates,
+    count: int,
 ) -> Float[Array, "batch seq width"]:
     tokens = x.reshape(-1, x.shape[-1])
     top_k = experts.shape[-1]
@@ -41,29 +47,28 @@ def dropless(
 
     loads = keep(all_gather(sizes[None], "experts", dim=0))
     room = buffer_rows(len(tokens), top_k, count, peers)
-    one_round = functools.partial(through_peers, work, room)
+    one_round = functools.partial(through_peers, work, send, room)
     operands = (tokens, gates, parameters)
     if not may_overflow(top_k, count, peers):
         return one_round(operands, (placing, loads), 0).reshape(x.shape)
-    return sum_rounds(one_round, join_gradients, operands, (placing, loads), rounds_needed(loads, room)).reshape(
-        x.shape
-    )
+    rounds = rounds_needed(loads, room)
+    return sum_rounds(one_round, join_gradients, operands, (placing, loads), rounds).reshape(x.shape)
 
 
 Operands = tuple[Tokens, Gates, Parameters]
 
 
 def through_peers(
-    work: Work, room: int, operands: Operands, routes: tuple[Placing, Loads], number: Int[Array, ""] | int
+    work: Work, send: Send, room: int, operands: Operands, routes: tuple[Placing, Loads], number: Int[Array, ""] | int
 ) -> Tokens:
     """The sums over the assignments that this round takes."""
     tokens, gates, parameters = operands
     placing, loads = routes
     home, away, sizes = plan_round(loads, shard_start("experts", 1), number, room)
-    rows = ragged_all_to_all(spread(tokens, placing), home, away, room, "experts")
-    row_gates = ragged_all_to_all(spread_gates(gates, placing), home, away, room, "experts")
+    rows = send(spread(tokens, placing), home, away, room, "experts")
+    row_gates = send(spread_gates(gates, placing), home, away, room, "experts")
     results = work(parameters, rows, row_gates, sizes)
-    return collect(ragged_all_to_all(results, away, home, gates.size, "experts"), placing)
+    return collect(send(results, away, home, gates.size, "experts"), placing)
 
 
 def join_gradients(first: Operands, second: Operands) -> Operands:

@@ -2,19 +2,23 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxlm.base.errors import ConfigError
+from jaxlm.base.log import warn_once
 from jaxlm.cluster.peers import Peers
-from jaxlm.config.moe import expert_width
+from jaxlm.config.moe import expert_width, is_dropless
 from jaxlm.config.schema import Config
 from jaxlm.ops.grouped.kernels import choose_grouped_matmul, make_grouped_matmul
 from jaxlm.ops.grouped.products import GroupedMatmul
 from jaxlm.ops.grouped.reference import reference_grouped_matmul
+from jaxlm.parallel.mesh import compute_capability, target_platform
 
 # Empty and tiny groups, edges inside a block, and one so large that each core takes several tiles.
 SIZES = (0, 1, 9001, 0, 67, 700)
@@ -23,16 +27,11 @@ PRODUCTS = ("forward product", "input gradient", "weight gradient", "FP8 forward
 LONGEST_CAUSE = 300
 
 
-def check_grouped_matmul(
-    config: Config, platform: str, capability: float, peers: Peers | None = None, gradients: bool = True
-) -> None:
-    """Raises if the config chooses the kernel and it fails on any process's first device. Every process calls it."""
-    if choose_grouped_matmul(config, platform, capability) != "mosaic":
+def check_grouped_matmul(config: Config, mesh: Mesh, peers: Peers | None = None) -> None:
+    """Raises if training uses the kernel and it fails on any process's first device. Every process calls it."""
+    if not uses_mosaic(config, mesh):
         return
-    try:
-        fault = find_fault(make_grouped_matmul(config, platform, capability), config, gradients)
-    except Exception as error:  # the import, the compiler and the device each have their own
-        fault = f"it could not be compiled or run: {' '.join(repr(error).split())[:LONGEST_CAUSE]}"
+    fault = find_fault(config, mesh, gradients=True)
     faults = peers.all_gather(fault) if peers else [fault]
     for process, found in enumerate(faults):
         if found:
@@ -43,12 +42,41 @@ def check_grouped_matmul(
             )
 
 
-def find_fault(kernel: GroupedMatmul, config: Config, gradients: bool) -> str | None:
+def with_checked_kernel(config: Config, mesh: Mesh) -> Config:
+    """For inference, whose user cannot set the key. The reference takes over wherever the kernel cannot serve."""
+    if config.model.moe.kernel == "mosaic":
+        config = with_kernel(config, "auto")
+    fault = find_fault(config, mesh, gradients=False) if uses_mosaic(config, mesh) else None
+    if not fault:
+        return config
+    warn_once(f"The experts' mosaic kernel failed its check, so the slower reference is used: {fault}.")
+    return with_kernel(config, "reference")
+
+
+def with_kernel(config: Config, kernel: Any) -> Config:
+    return replace(config, model=replace(config.model, moe=replace(config.model.moe, kernel=kernel)))
+
+
+def uses_mosaic(config: Config, mesh: Mesh) -> bool:
+    """Devices that are only described run nothing."""
+    platform = target_platform(mesh)
+    if not is_dropless(config.model) or platform != jax.default_backend():
+        return False
+    return choose_grouped_matmul(config, platform, compute_capability(mesh)) == "mosaic"
+
+
+def find_fault(config: Config, mesh: Mesh, gradients: bool) -> str | None:
     dtype = config.precision.compute
     widths = config.model.width, expert_width(config.model) // config.mesh.tensor
+    shapes = widths, widths[::-1]
     products = (*PRODUCTS[: 3 if gradients else 1], *PRODUCTS[3:] * config.precision.fp8)
-    for inputs, outputs in (widths, widths[::-1]):
-        for product, wrong in count_wrong(kernel, products, inputs, outputs, dtype, SIZES, SPARE_ROWS).items():
+    try:
+        kernel = make_grouped_matmul(config, target_platform(mesh), compute_capability(mesh))
+        counts = {shape: count_wrong(kernel, products, *shape, dtype, SIZES, SPARE_ROWS) for shape in shapes}
+    except Exception as error:  # the import, the compiler and the device each have their own
+        return f"it could not be compiled or run: {' '.join(repr(error).split())[:LONGEST_CAUSE]}"
+    for (inputs, outputs), by_product in counts.items():
+        for product, wrong in by_product.items():
             if wrong:
                 return f"{wrong:,} values of its {product} are wrong, for {inputs} x {outputs} matrices in {dtype}"
     return None
