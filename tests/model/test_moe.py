@@ -12,7 +12,7 @@ from jaxlm.model.layers import Context
 from jaxlm.model.moe import SparseMLP
 from jaxlm.model.params import bind, name_parameters, param_specs
 from tests.families import random_model
-from tests.helpers import assert_close, moment, random_batch, take_steps, tiny
+from tests.helpers import assert_close, long_but_for, moment, random_batch, take_steps, tiny
 
 
 def by_hand(params, x, moe):
@@ -69,7 +69,9 @@ def test_the_layer_and_its_balance_loss_match_a_loop_over_tokens(moe):
     assert (expected[2] > 0) == ("capacity_factor" in moe)
 
 
-@pytest.mark.parametrize(("overflow", "leaks"), [("causal", False), ("priority", True), ("uniform", True)])
+@pytest.mark.parametrize(
+    ("overflow", "leaks"), long_but_for([("causal", False), ("priority", True), ("uniform", True)], 0)
+)
 def test_only_the_causal_rule_keeps_later_tokens_from_earlier_logits(overflow, leaks):
     moe = dict(experts=3, capacity_factor=0.6, overflow=overflow)
     saved, tokens = random_model("mixtral", moe=moe), np.random.default_rng(0).integers(256, size=(4, 24))
@@ -81,6 +83,7 @@ def test_only_the_causal_rule_keeps_later_tokens_from_earlier_logits(overflow, l
     assert np.array_equal(first[:, :12], second[:, :12]) != leaks
 
 
+@pytest.mark.long
 def test_dropless_gradients_equal_those_of_a_capacity_that_drops_nothing_and_the_balance_loss_moves_the_router():
     def gradients(**moe):
         config = tiny(model=dict(moe=dict(experts=4, every=2, **moe)), optimizer=dict(clip_norm=None))

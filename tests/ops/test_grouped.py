@@ -12,6 +12,7 @@ from jaxlm.config.schema import Fp8Scaling
 from jaxlm.ops.fp8 import fp8_matmul
 from jaxlm.ops.grouped.fp8 import fp8_grouped_matmul
 from jaxlm.ops.grouped.reference import reference_grouped_matmul, tiling
+from tests.helpers import long_but_for
 
 
 def operands(rows, sizes, inner=7, outer=5, dtype=np.float32):
@@ -50,7 +51,7 @@ def test_reference_work_follows_the_rows_and_not_the_groups(rows, groups):
     assert tiles <= groups
 
 
-@pytest.mark.parametrize("config", [Fp8Scaling(), Fp8Scaling(format="e4m3", weight_gradients=False)])
+@pytest.mark.parametrize("config", long_but_for([Fp8Scaling(), Fp8Scaling(format="e4m3", weight_gradients=False)], 1))
 def test_fp8_matches_a_dense_fp8_matmul_for_each_group(config):
     sizes = [9, 0, 14]
     x, weights, grad = operands(30, sizes)

@@ -1,8 +1,6 @@
 """The balance bias as state, and routing on each layout against one device."""
 
-import argparse
 import functools
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -53,8 +51,9 @@ def test_the_small_sparse_config_learns_and_the_bias_alone_keeps_its_experts_in_
     devices = jax.devices()[:1]
     step = jax.jit(jaxlm.make_train_step(config, devices))
     first = jaxlm.init_state(config, devices)
-    text = np.frombuffer(b" ".join(Path(argparse.__file__).read_bytes().split()), np.uint8).astype(np.int32)
-    samples = text[np.random.default_rng(0).integers(len(text) - 33, size=(80, 16, 1)) + np.arange(33)]
+    strides = np.random.default_rng(0).choice([1, 2, 5], size=(80, 16, 33))
+    strides[..., 0] = np.arange(16) * 4
+    samples = (strides.cumsum(-1) % 64).astype(np.int32)  # a loss of ln 3 is the best, and of ln 64 a guess
 
     def last_metrics(keeps_bias):
         state = first
@@ -69,9 +68,9 @@ def test_the_small_sparse_config_learns_and_the_bias_alone_keeps_its_experts_in_
 
     balanced = last_metrics(keeps_bias=True)
     left_alone = last_metrics(keeps_bias=False)
-    assert balanced["loss"] < 3 and balanced["moe_balance_loss"] == 0
-    assert balanced["moe_max_load"] < 1.5 < 2 < left_alone["moe_max_load"]
-    assert balanced["moe_min_load"] > 0.6 > 0.3 > left_alone["moe_min_load"]
+    assert balanced["loss"] < 1.6 and balanced["moe_balance_loss"] == 0
+    assert balanced["moe_max_load"] < 1.6 < 2.5 < left_alone["moe_max_load"]
+    assert balanced["moe_min_load"] > 0.5 > 0.3 > left_alone["moe_min_load"]
 
 
 @pytest.mark.long
@@ -155,31 +154,38 @@ def dropping(overflow):
     return dict(capacity_factor=0.8, overflow=overflow, reserved_expert=True) if overflow else {}
 
 
+def layout_settings(overflow, dense_layers, model=(), **sections):
+    """With a dense layer it has no attention, which leaves little to compile."""
+    model = dict(model, attention_pattern="none", qk_norm=False) if dense_layers else model
+    return settings(dict(dropping(overflow), dense_layers=dense_layers), model, **sections)
+
+
 @functools.cache
-def alone(overflow):
-    config = settings(dropping(overflow))
+def alone(overflow, dense_layers):
+    config = layout_settings(overflow, dense_layers)
     return take_steps(config, batches(config))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("overflow", "mesh", "remat", "model"),
+    ("overflow", "dense_layers", "mesh", "remat", "model"),
     long_but_for(
         [
-            ("priority", dict(context=2, tensor=2, sequence_parallel=True, zero=3), "full", {}),
-            ("causal", dict(context=4), "none", dict(scan_layers=True)),
-            ("uniform", dict(context=2, expert=2, pipeline=2), "none", {}),
-            (None, dict(context=2, expert=2, tensor=2), "selective", {}),
-            (None, dict(pipeline=2, context=2, zero=3), "full", {}),
-            (None, dict(zero=0), "none", {}),
+            ("priority", 1, dict(context=2, expert=2, tensor=2, sequence_parallel=True, zero=3), "full", {}),
+            ("causal", 0, dict(context=4), "none", dict(scan_layers=True)),
+            ("uniform", 0, dict(context=2, expert=2, pipeline=2), "none", {}),
+            (None, 0, dict(context=2, expert=2, tensor=2), "selective", {}),
+            (None, 0, dict(pipeline=2, context=2, zero=3), "full", {}),
+            ("priority", 1, dict(pipeline=2, tensor=2), "none", {}),
+            (None, 0, dict(zero=0), "none", {}),
         ],
         0,
     ),
 )
-def test_each_layout_routes_as_one_device_and_gives_the_bias_the_same_bits(overflow, mesh, remat, model):
-    config = settings(dropping(overflow), model, mesh=mesh, train=dict(micro_batch=1, remat=remat))
+def test_each_layout_routes_as_one_device_and_gives_the_bias_the_same_bits(overflow, dense_layers, mesh, remat, model):
+    config = layout_settings(overflow, dense_layers, model, mesh=mesh, train=dict(micro_batch=1, remat=remat))
     state, history = take_steps(config, batches(config), devices=8)
-    expected, expected_history = alone(overflow)
+    expected, expected_history = alone(overflow, dense_layers)
     assert (history[0]["moe_dropped"] > 0.1) == bool(overflow)
     for metrics, wanted in zip(history, expected_history, strict=True):
         assert jax.tree.map(float, metrics) == pytest.approx(jax.tree.map(float, wanted), abs=1e-5)
