@@ -1,6 +1,6 @@
 """What a sparse layer's experts compute, hold and send, for each token of a device."""
 
-from jaxlm.config.moe import expert_width
+from jaxlm.config.moe import expert_width, is_dropless
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.ops.experts.exchange import buffer_rows
 from jaxlm.ops.grouped.kernels import choose_grouped_matmul
@@ -19,6 +19,21 @@ def held_rows(config: Config) -> float:
     return buffer_rows(1, moe.top_k, moe.experts, config.mesh.expert)
 
 
+def gathered_rows(config: Config) -> float:
+    """The `all_gather` exchange brings every peer's buffer to each device."""
+    peers = config.mesh.expert
+    gathers = is_dropless(config.model) and config.model.moe.exchange == "all_gather" and peers > 1
+    return peers * held_rows(config) if gathers else 0
+
+
+def received_rows(config: Config) -> float:
+    """From the peers, in the mean of a trip to the experts and one back."""
+    peers = config.mesh.expert
+    routed = routed_rows(config.model)
+    gathered = gathered_rows(config)
+    return ((peers * routed + gathered) / 2 if gathered else routed) * (1 - 1 / peers)
+
+
 def plain_experts(model: ModelConfig) -> int:
     """The MLPs beside the stack, through which every token goes, counted in experts."""
     return model.moe.shared_experts + model.moe.reserved_expert
@@ -26,9 +41,7 @@ def plain_experts(model: ModelConfig) -> int:
 
 def uses_reference(config: Config, platform: str, capability: float) -> bool:
     """Whether the grouped matmul is the plain one, which works on copies of padded tiles."""
-    moe = config.model.moe
-    is_dropless = moe.experts and not moe.capacity_factor
-    return bool(is_dropless) and choose_grouped_matmul(config, platform, capability) == "reference"
+    return is_dropless(config.model) and choose_grouped_matmul(config, platform, capability) == "reference"
 
 
 def reference_scratch(config: Config) -> float:

@@ -22,7 +22,7 @@ from jaxlm.optim.state import is_offloadable, mirrored_weight
 from jaxlm.parallel.axes import axis_sizes, padded_shape, place
 from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.activations import STREAM_GRADIENTS, backward_bytes, item_bytes, kept_bytes, micro_batch_tokens
-from jaxlm.plan.experts import reference_scratch, uses_reference
+from jaxlm.plan.experts import gathered_rows, reference_scratch, uses_reference
 from jaxlm.plan.hardware import Hardware
 
 KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
@@ -140,6 +140,7 @@ def micro_batch_bytes(config: Config, platform: str, capability: float) -> int:
     kept = kept_bytes(config, platform)  # offloaded ones too: XLA may put off their copies until the backward pass
     head_gradient = 4 * head_rows(config) * model.width * (objective_spec(config).is_decoder)
     backward = backward_bytes(config, platform) + grouped_matmul_bytes(config, platform, capability)
+    backward += round(item_bytes(config) * micro_batch_tokens(config) * gathered_rows(config) * model.width)
     streams = STREAM_GRADIENTS * item_bytes(config) * micro_batch_tokens(config) * model.width
     at_loss = kept + logits_bytes(config, platform) + head_gradient + streams
     at_first_layer = kept + head_gradient + backward

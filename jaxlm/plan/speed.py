@@ -16,7 +16,7 @@ from jaxlm.ops.grouped.reference import TILES_PER_GROUP
 from jaxlm.ops.grouped.tiles import HEIGHT
 from jaxlm.parallel.axes import CONTEXT, COPY, DATA, EXPERT, PIPELINE, TENSOR, axis_sizes
 from jaxlm.plan.activations import micro_batch_tokens
-from jaxlm.plan.experts import held_rows, plain_experts, routed_rows, uses_reference
+from jaxlm.plan.experts import held_rows, plain_experts, received_rows, routed_rows, uses_reference
 from jaxlm.plan.hardware import Hardware
 from jaxlm.plan.memory import local_sizes, memory_on_host
 from jaxlm.plan.size import attention_flops, flops_per_token, head_flops, matrix_sizes, through_blocks
@@ -94,7 +94,7 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
         COPY: 2 * reduced_item * sizes.shard * (1 - 1 / copies) * (1 - HIDDEN_SHARE),
         TENSOR: 2 * rounds * blocks * stream * (1 - 1 / mesh.tensor),
         CONTEXT: rounds * blocks * item * tokens * q_and_k / mesh.tensor * (1 - 1 / mesh.context),
-        EXPERT: (4 + sum(redone.values())) * sparse * stream * routed_rows(model) * (1 - 1 / mesh.expert),
+        EXPERT: (4 + sum(redone.values())) * sparse * stream * received_rows(config),
         PIPELINE: (2 * stream * mesh.pipeline * mesh.virtual_stages + (item + 4) * sizes.shard) * (mesh.pipeline > 1),
     }
     offloaded = memory_on_host(config, hardware.platform)

@@ -10,7 +10,7 @@ from jaxlm.config.load import parse_config
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import compile_for_h100
 from jaxlm.plan.hardware import named_hardware
-from jaxlm.plan.memory import local_sizes
+from jaxlm.plan.memory import local_sizes, micro_batch_bytes
 from jaxlm.plan.size import flops_per_token
 from jaxlm.plan.speed import time_parts
 from tests.helpers import long_but_for, tiny
@@ -41,6 +41,18 @@ def test_the_time_to_reach_experts_follows_the_routed_tokens_and_not_the_peers()
     for peers in (2, 8):
         sent = 4 * 16 * (1024 * 4096 / peers) * 2 * 2048 * (1 - 1 / peers)  # four trips in each layer, for each k
         assert seconds(peers, 3) - seconds(peers, 2) == pytest.approx(sent / 360e9)
+
+
+def test_an_exchange_by_all_gather_costs_the_memory_and_the_time_of_every_peers_rows():
+    def cost(exchange):
+        config = shipped("olmoe_1b_7b", 8, mesh__expert=8, train__micro_batch=1, model__moe__exchange=exchange)
+        return micro_batch_bytes(config, "gpu", 9.0), time_parts(config, named_hardware("h100"))["communication"]
+
+    (ragged_bytes, ragged_seconds), (gathered_bytes, gathered_seconds) = map(cost, ("ragged", "all_gather"))
+    buffers = 8 * (2 * 8 * 4096) * 2048 * 2
+    assert buffers / 2 < gathered_bytes - ragged_bytes <= buffers  # the fullest moment may be another
+    more_rows = 2 * (7 * 8 + 7 * 16) - 4 * 7  # for each token, in a layer's four trips
+    assert gathered_seconds - ragged_seconds == pytest.approx(16 * (1024 * 4096 / 8) * more_rows * 2 * 2048 / 360e9)
 
 
 @pytest.mark.h100
