@@ -18,9 +18,9 @@ from jaxlm.inference.scoring import Scorer
 from jaxlm.main import run_command
 from jaxlm.pretrained.open import open_model
 from tests.families import exported, logits_of, random_model, weights_of
-from tests.helpers import piece_tokenizer, stream, write_jsonl
+from tests.helpers import long_but_for, piece_tokenizer, stream, write_jsonl
 
-LAYOUTS = [("qwen2", 1, 1), ("gpt2", 4, 2), pytest.param("mixtral", 4, 2, marks=pytest.mark.slow)]
+LAYOUTS = [("qwen2", 1, 1), ("gpt2", 4, 2), ("mixtral", 4, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def never(*_):
     return False
 
 
-@pytest.mark.parametrize(("kind", "devices", "tensor"), LAYOUTS)
+@pytest.mark.parametrize(("kind", "devices", "tensor"), long_but_for(LAYOUTS, 1))
 def test_packed_requests_score_as_each_does_alone(kind, devices, tensor, tmp_path):
     name, rng = exported(kind, tmp_path / "m", max_positions=700), np.random.default_rng(0)
     contexts = [rng.integers(3, size=size).tolist() for size in (1, 2, 5, 30, 30, 90, 600)]
@@ -61,7 +61,7 @@ def test_a_shared_prefix_is_computed_once():
     assert (len(row.tokens), len(row.picks)) == (100 + 4 * 2, 4 * 3)
 
 
-@pytest.mark.parametrize(("kind", "devices", "tensor"), LAYOUTS)
+@pytest.mark.parametrize(("kind", "devices", "tensor"), long_but_for(LAYOUTS, 2))
 def test_a_cached_batch_of_uneven_prompts_equals_the_uncached_path(kind, devices, tensor, tmp_path):
     name, prompts = exported(kind, tmp_path / "m"), [list(b"a"), list(b"The clerk counts 12 moons"), list(b"jars")]
     results = Generator(engine_of(name, devices, tensor)).generate(prompts, [20, 9, 1], never)

@@ -38,6 +38,7 @@ MODELS = {
     "sparse": dict(
         **MLA,
         **SCORES,
+        attention="reference",  # which compiles sooner
         layers=2,
         branch_norm=True,
         rope_scaling=dict(kind="yarn", factor=4, original_length=8),
@@ -87,7 +88,7 @@ def test_unlike_layers_and_mtp_match_one_device(name, changes):
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("precision", [dict(fp8=True), dict(compute="float16")])
+@pytest.mark.parametrize("precision", [dict(fp8=True), dict(compute="float16", loss_scale=dict(initial=64))])
 def test_a_pipeline_rounds_unlike_layers_and_mtp_as_one_device_does(precision):
     common = dict(model=dict(layers=2, mtp=dict(depth=1)), precision=precision, train=dict(micro_batch=4))
     _, wanted = two_steps("patterned", **common)

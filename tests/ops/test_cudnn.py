@@ -98,12 +98,16 @@ def test_the_stand_in_shows_the_old_fault_with_grouped_keys(monkeypatch):
 
 @pytest.mark.parametrize(
     ("ids", "places"),
-    [
-        ([[0] * 12] * 3, 6),
-        (SEVEN_DOCUMENTS, 12),
-        ([[0] * 12, list(range(12)), [0] * 12], 24),
-        ([list(range(12))] * 4, 64),
-    ],
+    long_but_for(
+        [
+            ([[0] * 12] * 3, 6),
+            (SEVEN_DOCUMENTS, 12),
+            ([[0] * 12, list(range(12)), [0] * 12], 24),
+            ([list(range(12))] * 4, 64),
+        ],
+        1,
+        3,
+    ),
 )
 def test_the_workspace_that_is_cleared_follows_the_documents_and_not_their_limit(monkeypatch, ids, places):
     monkeypatch.setattr(packed_slots, "IS_NEEDED", True)
