@@ -46,6 +46,15 @@ def experts() -> list[Figure]:
     ]
 
 
+def small_moe() -> list[Figure]:
+    last = trained("small_moe", {})
+    return [
+        Figure("small_moe: held-out loss", last["eval_loss"], high=1.6),
+        Figure("small_moe: the busiest expert's load", last["moe_max_load"], 1, 1.8),
+        Figure("small_moe: the idlest expert's load", last["moe_min_load"], 0.5, 1),
+    ]
+
+
 def fp8() -> list[Figure]:
     plain, small = (trained("quickstart", PROSE | {"precision.fp8": x}, f"fp8_{x}")["eval_loss"] for x in (False, True))
     return [Figure("FP8's held-out loss from bf16's, in %", 100 * abs(small / plain - 1), 1e-4, 3)]
@@ -133,7 +142,7 @@ def masked() -> list[Figure]:
 
 
 CHECKS: dict[str, Callable[[], list[Figure]]] = {
-    check.__name__: check for check in (experts, fp8, masked, squad, span_head, retriever, digits)
+    check.__name__: check for check in (experts, small_moe, fp8, masked, squad, span_head, retriever, digits)
 }
 
 if __name__ == "__main__":
