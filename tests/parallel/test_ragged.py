@@ -14,7 +14,7 @@ from jaxlm.config.schema import CompilerConfig
 from jaxlm.ops.experts.exchange import buffer_rows, may_overflow, plan_round, rounds_needed
 from jaxlm.parallel.compiler import compiler_options
 from jaxlm.parallel.ragged import cut_runs, reference_ragged_all_to_all
-from jaxlm.plan.compile import WITHOUT_LIBRARIES, target_config
+from jaxlm.plan.compile import WITHOUT_LIBRARIES, compile_for_h100, target_config
 from jaxlm.plan.hardware import H100
 from jaxlm.step.compile import abstract_batch
 from jaxlm.step.state import StepPlan
@@ -111,3 +111,12 @@ def test_between_hosts_with_no_shared_nvlink_only_the_runs_travel():
     lowered = jax.jit(mapped).trace(rows, rows, *[runs] * 4).lower(lowering_platforms=("cuda",))
     hlo = lowered.compile(compiler_options(CompilerConfig(), "gpu") | WITHOUT_LIBRARIES).as_text()
     assert re.findall(r" ([a-z-]*all-(?:gather|to-all)[a-z-]*)\(", hlo) == ["ragged-all-to-all"]
+
+
+@pytest.mark.long
+@pytest.mark.h100
+def test_the_exchange_by_all_gather_compiles_for_h100_with_no_ragged_all_to_all():
+    moe = dict(experts=8, exchange="all_gather")
+    config = tiny(model=dict(layers=1, attention_pattern="none", qk_norm=False, moe=moe), mesh=dict(expert=4))
+    hlo = compile_for_h100(parse_config(config), 4).as_text()
+    assert " all-gather" in hlo and "ragged-all-to-all(" not in hlo
