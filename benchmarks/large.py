@@ -172,6 +172,7 @@ MEMORY_CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "expert_buffers": ("mixtral_8x7b", {"model.layers": 4}),
     "local_experts": ("d1152_L12", SPARSE),
     "expert_capacity": ("d1152_L12", SPARSE | {"model.moe.capacity_factor": 1.25, "mesh.expert": 4}),
+    "multi_token": ("d1536_L16", {"model.layers": 4, "model.mtp.depth": 1, "mesh.zero": 3, "train.remat": "full"}),
     "gathered_streams": ("llama3_70b", {"model.layers": 4}),
 }
 

@@ -138,7 +138,7 @@ def micro_batch_bytes(config: Config, platform: str, capability: float) -> int:
     mesh = config.mesh
     sizes = local_sizes(config)
     kept = kept_bytes(config, platform)  # offloaded ones too: XLA may put off their copies until the backward pass
-    head_gradient = 4 * head_rows(config) * model.width * (objective_spec(config).is_decoder)
+    head_gradient = 4 * head_rows(config) * model.width * objective_spec(config).is_decoder * (1 + model.mtp.depth)
     backward = backward_bytes(config, platform) + grouped_matmul_bytes(config, platform, capability)
     backward += round(item_bytes(config) * micro_batch_tokens(config) * gathered_rows(config) * model.width)
     streams = STREAM_GRADIENTS * item_bytes(config) * micro_batch_tokens(config) * model.width
@@ -181,6 +181,8 @@ def memory_parts(config: Config, platform: str, capability: float = HOPPER) -> d
     accumulates = accumulation_steps(config) > 1 or mesh.pipeline > 1
     head = head_rows(config) * config.model.width
     gathered = max(LAYERS_GATHERED * sizes.largest_layer, head + sizes.largest_layer)
+    if config.model.mtp.depth:  # its blocks are gathered with the head, and it needs the embedding again
+        gathered += sizes.mtp + head
     return {
         "weights": 4 * sizes.stored,
         "optimizer": 0 if config.train.offload_optimizer else optimizer_bytes(config),
