@@ -71,7 +71,9 @@ def ragged_all_to_all(x: Rows, sent: Side, received: Side, rows: int, axis: str)
 
 def all_gather_runs(x: Rows, sent: Side, received: Side, rows: int, axis: str) -> Rows:
     """The same result from ordinary collectives, which need no option of the compiler and move every row."""
-    collective = functools.partial(reference_ragged_all_to_all, axis_name=mesh_axis(axis))
+    name = mesh_axis(axis)
+    assert name
+    collective = functools.partial(reference_ragged_all_to_all, axis_name=name)
     return _exchange(collective, len(x), rows, x, sent, received)
 
 
