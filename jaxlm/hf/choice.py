@@ -7,6 +7,7 @@ from typing import Any
 from jaxlm.base.account import Unsupported
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.model import DROPOUT_KEYS
+from jaxlm.config.moe import expert_width
 from jaxlm.config.objectives import CAUSAL, objective_spec
 from jaxlm.config.schema import ModelConfig
 from jaxlm.hf.canonical import canonical, differing_keys
@@ -21,7 +22,7 @@ def as_family(model: ModelConfig, kind: str) -> dict[str, Any]:
     family = FAMILIES[kind]
     model = canonical(model)
     if model.moe.experts and not family.keys_for("moe.mlp_width"):
-        model = replace(model, mlp_width=model.moe.mlp_width)
+        model = replace(model, mlp_width=expert_width(model))
     settings: dict[str, Any] = {"model_type": kind, "architectures": [family.architecture]}
     if model.objective in family.heads:
         settings["architectures"] = [family.heads[model.objective][0] if model.next_sentence else "BertForMaskedLM"]

@@ -14,7 +14,7 @@ from jaxlm.base.hub import find_file, read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
-DTYPES = FLOAT_TYPES | {"F8_E4M3": jnp.float8_e4m3fn, "U8": np.uint8, "F8_E8M0": np.uint8}
+DTYPES: dict[str, Any] = FLOAT_TYPES | {"F8_E4M3": jnp.float8_e4m3fn, "U8": np.uint8, "F8_E8M0": np.uint8}
 
 
 class Stored(NamedTuple):
