@@ -42,8 +42,8 @@ def problem_and_checksum(platform: str) -> tuple[Problem, int]:
     weights = random.integers(2**32, size=(2, width), dtype=np.uint32) | 1  # odd, so that no one error cancels
     checksum = np.einsum("i,ik", weights[0], left.astype(np.uint32)) @ (right.astype(np.uint32) @ weights[1])
     signs = np.resize([1, -1], MATMULS[platform])
-    left, right, signs = (x.astype(jnp.bfloat16) for x in (left, right, signs))
-    return Problem(left, right, signs, weights), int(checksum)
+    narrow = [x.astype(jnp.bfloat16) for x in (left, right, signs)]
+    return Problem._make([*narrow, weights]), int(checksum)
 
 
 def checksum_of(product: Float[Array, "width width"], weights: UInt32[Array, "2 width"]) -> UInt32[Array, ""]:

@@ -86,7 +86,7 @@ def described_devices(count: int, hardware: Hardware = H100) -> list[Any]:
         raise ConfigError('Compiling for a GPU needs the plan extra. In a checkout, run: pip install ".[plan]"')
     require_one_plugin()
     per_host = min(count, hardware.gpus_per_host)
-    topology = f"1x{-(-count // per_host)}x{per_host}"
+    topology = f"{-(-count // per_host)}x1x{per_host}"  # NVLink domains, hosts in each, GPUs in each
     described = topologies.get_topology_desc(platform="cuda", target_config=target_config(hardware), topology=topology)
     return described.devices[:count]
 
