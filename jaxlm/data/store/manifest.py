@@ -134,8 +134,12 @@ def look_into_changed(shards: list[Shard], manifest: Path) -> None:
     def modified(shard: Shard) -> int:
         return max(file.modified for file in shard.files)
 
-    def look_into(shard: Shard) -> object:
-        return read_whole(shard) if shard.tokens.file.size <= most else (shard.tokens[:1], shard.tokens[-1:])
+    def look_into(shard: Shard) -> None:
+        if shard.tokens.file.size <= most:
+            read_whole(shard)
+        else:
+            shard.tokens[:1]
+            shard.tokens[-1:]
 
     later = sorted((shard for shard in shards if modified(shard) > written), key=modified)
     map_on_threads(look_into, later[-LOOKED_INTO:], LOOKED_INTO)
