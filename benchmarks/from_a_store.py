@@ -199,22 +199,24 @@ def outage(trial: Trial) -> None:
 
 
 def signal_in_an_outage(trial: Trial) -> None:
+    """Two processes may be held up at different steps, so they do not save."""
     trial.put_corpus()
-    for step, away in ((20, trial.refusing), (40, trial.frozen)):
+    for step, away, processes in ((20, trial.refusing, 1), (40, trial.frozen, 1), (20, trial.frozen, 2)):
+        when = f"{away.__name__}, processes: {processes}"
         trial.allow(step)
-        run = trial.train("run", "s3://bucket/corpus", is_held=True)
+        run = trial.train("run" if processes == 1 else "pair", "s3://bucket/corpus", processes, is_held=True)
         run.until(lambda: f"step {step - 2}/" in run.said(), 600)  # noqa: B023
         with away():
             trial.allow(STEPS)
             run.until(lambda: "out of reach" in run.said())  # noqa: B023
             began = time.monotonic()
-            run.signal(0, signal.SIGTERM)
-            trial.ends_with(run, 1, away.__name__)
+            run.signal(processes - 1, signal.SIGTERM)
+            trial.ends_with(run, 1, when)
             seconds = time.monotonic() - began
-        trial.figures[f"seconds to exit, {away.__name__}"] = round(seconds, 1)
-        trial.require(seconds < EXIT_SECONDS, f"{away.__name__}: the exit was held up")
+        trial.figures[f"seconds to exit, {when}"] = round(seconds, 1)
+        trial.require(seconds < EXIT_SECONDS, f"{when}: the exit was held up")
         saved = [int(path.name) for path in trial.folder.glob("run/checkpoints/*") if path.name.isdecimal()]
-        trial.require(max(saved, default=0) >= step - 2, f"{away.__name__}: it saved {saved}")
+        trial.require(processes > 1 or max(saved, default=0) >= step - 2, f"{when}: it saved {saved}")
     trial.ends_with(trial.train("run", "s3://bucket/corpus"), 0, "going on")
     trial.compare_with_a_local_run(1)
 

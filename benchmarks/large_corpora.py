@@ -3,7 +3,7 @@
     python -m benchmarks.large_corpora [peer] [cores] [memory] [start] [loose] [store] [--peer_python=FILE]
 
 peer    `prepare` at 1.5 times datatrove's speed. It needs the Python of an environment with datatrove, orjson and
-        tokenizers<1, since datatrove 0.10 does not run with a later one.
+        tokenizers<1, since datatrove 0.10 does not run with a later one. It takes 5 GiB.
 cores   `prepare` 1.7 times as fast on two cores as on one.
 memory  `prepare` with its workers, in flat memory at ten times the input.
 start   15T tokens in 20,000 shards and 30 sources: the first batch, and a late one after a resume, in 30 s and 2 GiB.
@@ -53,7 +53,7 @@ from jaxlm.data.store.integrity import write_checksums
 from jaxlm.data.store.manifest import SHARD_KEYS, SHARED_KEYS
 from jaxlm.data.store.shares import put_record
 
-ROUNDS = 3
+ROUNDS = 2
 FILES = 8
 SOURCES = 30
 SHARDS = 20_000
@@ -153,7 +153,8 @@ def peer(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def cores(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
-    megabytes = write_raw(folder / "raw", 8)
+    """Starting the workers takes about a second, so a smaller input gives a lower ratio."""
+    megabytes = write_raw(folder / "raw", 20)
     run = functools.partial(preparing, folder / "raw", args.tokenizer)
     costs = medians([{"one": run(1), "two": run(2)} for _ in range(args.rounds)])
     ratio = costs["one"].seconds / costs["two"].seconds
