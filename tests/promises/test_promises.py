@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from jaxlm.cli.commands import COMMANDS
+from jaxlm.data.formats.files import find_files
+from jaxlm.data.store.opening import open_shards
 from jaxlm.main import run_command
 from tests.helpers import long_but_for, rows
 from tests.promises.record import HERE, TRAIN, surface
@@ -57,3 +59,8 @@ def test_each_commands_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
         run_command([command, "--help"])
     assert f"Example:\n  jaxlm {command} " in capsys.readouterr().out
+
+
+def test_stored_shards_give_their_tokens():
+    shards = open_shards(find_files(str(HERE / "shards_1")))
+    assert [shard.tokens[:].tolist() for shard in shards] == [[*b"one", 256, *b"two", 256], [*b"three", 256]]
