@@ -1,6 +1,6 @@
 """The targets of large corpora. Each part prints its figures, and whether its target is met.
 
-    python -m benchmarks.large_corpora [peer] [cores] [memory] [start] [loose] [store] [--peer_python=FILE]
+    python -m benchmarks.large_corpora [peer] [cores] [memory] [start] [loose] [store] [sources] [--peer_python=FILE]
 
 peer    `prepare` at 1.5 times datatrove's speed. It needs the Python of an environment with datatrove, orjson and
         tokenizers<1, since datatrove 0.10 does not run with a later one. It takes 5 GiB.
@@ -9,6 +9,7 @@ memory  `prepare` with its workers, in flat memory at ten times the input.
 start   15T tokens in 20,000 shards and 30 sources: the first batch, and a late one after a resume, in 30 s and 2 GiB.
 loose   The same, of pairs that have no manifest.
 store   1M tokens/s from an S3 server that is 50 ms away. It needs SeaweedFS's `weed` on the path.
+sources The first batch of 30 sources of 10 shards each, from that server, in 30 s.
 
 It exits with 1 if a target is missed.
 """
@@ -236,6 +237,32 @@ def start(folder: Path, _: argparse.Namespace, is_listed: bool = True) -> dict[s
     return shown(costs) | {"met": all(cost.seconds <= 30 and cost.gib <= 2 for cost in costs.values())}
 
 
+def start_in_store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
+    """Small shards, since a server would have to hold the large ones."""
+    import fsspec
+
+    note = write_shard(folder / "model", 100, is_sparse=False)
+    write_copies(folder / "model", note, folder / "corpus", 10, is_listed=True)
+    for file in folder.glob("corpus/*.bin"):
+        shutil.copy(folder / "model.bin", file)
+    port = free_port()
+    with s3_server(folder / "server") as (_server, server_port), delaying(port, server_port, DELAY):
+        os.environ.update(environment_for(server_port))
+        files = fsspec.filesystem("s3", skip_instance_cache=True)
+        files.mkdir("bucket")
+        for number in range(SOURCES):
+            files.put(str(folder / "corpus"), f"bucket/{number}.shards", recursive=True)
+        cost = cost_of(calling(batch_from_store), **environment_for(port))
+    return shown({"first": cost}) | {"met": cost.seconds <= 30}
+
+
+def batch_from_store() -> None:
+    mixture = tuple(dict(name=f"source{number}", path=f"s3://bucket/{number}") for number in range(SOURCES))
+    sources = Sources(parse_config(jaxlm.load_config("d1536_L16", {"data.mixture": mixture, "data.split": "9,1"})))
+    TrainingBatches(sources).batch(0)
+    held_out_batches(sources)
+
+
 def reading_speed(path: str, steps: int = 150, warm_up: int = 20) -> dict[str, float]:
     changes = {"data.train": path, "data.isolate_documents": True}
     batches = TrainingBatches(Sources(parse_config(jaxlm.load_config("d1536_L16", changes))))
@@ -271,7 +298,7 @@ def store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
 
 
 PARTS = {part.__name__: part for part in (peer, cores, memory, start)}
-PARTS |= {"loose": functools.partial(start, is_listed=False), "store": store}
+PARTS |= {"loose": functools.partial(start, is_listed=False), "store": store, "sources": start_in_store}
 
 
 def main() -> int:

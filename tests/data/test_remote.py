@@ -14,8 +14,9 @@ import jaxlm
 from jaxlm.base.errors import ConfigError, DataError, is_transient
 from jaxlm.data.remote import retries
 from jaxlm.data.remote.path import data_path
+from jaxlm.data.store.opening import open_shards
 from tests.data.stores import open_batches, prepare, raw_corpus, some_batches, web_server
-from tests.helpers import sentences, tiny
+from tests.helpers import sentences, tiny, word_tokenizer
 
 pytestmark = pytest.mark.oldest_jax  # pathlib's insides differ on that Python
 
@@ -118,3 +119,17 @@ def test_a_url_with_a_credential_is_refused_and_not_repeated(url, tmp_path, caps
     assert prepare(url, tmp_path / "out") == 2
     written = "".join(file.read_text() for file in tmp_path.rglob("*") if file.is_file())
     assert "hunter2" not in f"{refused.value} {capsys.readouterr()} {written}"
+
+
+def test_the_sources_of_a_mixture_are_opened_side_by_side_and_must_share_a_tokenizer(site, tmp_path, monkeypatch):
+    assert prepare(tmp_path / "raw", tmp_path / "words", f"--tokenizer={word_tokenizer(tmp_path, ['The'])}") == 0
+    both_have_begun = threading.Barrier(2, timeout=20)
+
+    def open_with_the_other(*arguments, **options):
+        both_have_begun.wait()
+        return open_shards(*arguments, **options)
+
+    monkeypatch.setattr("jaxlm.data.sampling.sources.open_shards", open_with_the_other)
+    mixture = tuple(dict(name=name, path=f"{site.url}/{name}") for name in ("many", "words"))
+    with pytest.raises(DataError, match="was made by another tokenizer"):
+        open_batches("builtin", mixture=mixture, tokenizer=None)

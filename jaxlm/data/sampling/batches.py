@@ -106,7 +106,7 @@ class TrainingBatches:
         self.config = sources.config
         self.schedule = Schedule(sources.config)
         sources.check_names()
-        self.samples = {source.name: sources.training(source) for source in training_sources(self.config)}
+        self.samples = sources.all_training()
 
     @functools.cached_property
     def streams(self) -> dict[str, Any]:

@@ -61,6 +61,7 @@ class Generations:
         self.obstacles = dict[str, str]()  # likewise: why it cannot go on
         self.renamed = dict[str, str]()  # by its last identity: the name of each source that may now have another
         sources.check_names()
+        sources.open_all()
         has_shards = not isinstance(sources, ExampleSources)
         self.sharded = [s for s in training_sources(sources.config) if has_shards and s.path != "synthetic"]
         self.shards = {source: sources.corpus(source).shards for source in self.sharded}

@@ -5,14 +5,17 @@ import contextlib
 import functools
 import itertools
 import pkgutil
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxlm.base.errors import ConfigError, DataError, some
 from jaxlm.base.hub import at_commit
 from jaxlm.base.log import warn_once
+from jaxlm.base.secrets import URL
+from jaxlm.base.threads import map_on_threads
 from jaxlm.config.objectives import Field, objective_spec, user_objective
 from jaxlm.config.schema import Config, Source
 from jaxlm.config.sources import HeldOutSource, eval_sources, key_of, opened_sources, training_sources, uses_builtin
@@ -32,7 +35,10 @@ from jaxlm.data.tokenize.no_tokenizer import NoTokenizer, is_tokenized
 from jaxlm.data.tokenize.notices import notices_in, summed
 from jaxlm.data.tokenize.tokenizer import Tokenizer, vocab_fingerprints
 
+Result = TypeVar("Result")
+
 SYNTHETIC_SAMPLES, SYNTHETIC_EVAL_SAMPLES = 2**48, 4096
+SOURCES_AT_ONCE = 16
 RECORDED_FILES = 1000  # for each source
 NEED_DOCUMENT_ENDS = ("isolate_documents", "reset_positions", "mask_eod_loss")
 SUGGESTED_TOKENIZERS = {128_256: "marin-community/marin-tokenizer", 50_304: "allenai/OLMo-1B-hf"}
@@ -55,6 +61,7 @@ class Sources:
         self.reading = reading
         self.found: dict[tuple[str, bool], list[Path]] = {}  # by path, and by whether it is named for evaluation
         self.corpora: dict[tuple[tuple[str, str | None], bool], Corpus] = {}
+        self.adding = threading.Lock()  # to `corpora`
         self.added: dict[tuple[str, str | None], Sequence[Generation]] = {}  # to a training source, since the run began
 
     def config_tokenizer(self) -> Tokenizer | None:
@@ -85,10 +92,27 @@ class Sources:
 
     def check_names(self) -> None:
         """Finds a missing file before any other is tokenized."""
-        for source in opened_sources(self.config):
-            if source.path not in ("builtin", "synthetic"):
-                self.check_name(source)
+        named = [source for source in opened_sources(self.config) if source.path not in ("builtin", "synthetic")]
+        self.for_each(self.check_name, named)
         self.warn_if_evaluated_on_training_files()
+
+    def for_each(self, work: Callable[[Source], Result], sources: Sequence[Source]) -> list[Result]:
+        """Side by side where all lie in stores, since each takes many round trips. A hub's commit is found once."""
+        urls = [URL.match(source.path) for source in sources]
+        in_stores = all(url and url[1].lower() not in ("hf", "file") for url in urls)
+        return map_on_threads(work, sources, SOURCES_AT_ONCE if in_stores else 1)
+
+    def open_all(self) -> None:
+        """The training corpora. Raw files go one after another, since tokenizing takes all the cores."""
+        real = [source for source in training_sources(self.config) if source.path != "synthetic"]
+        self.for_each(self.corpus, [source for source in real if holds_tokens(self.files(source)[0])])
+        for source in real:
+            self.corpus(source)
+
+    def all_training(self) -> dict[str, Samples]:
+        sources = training_sources(self.config)
+        self.open_all()
+        return dict(zip((source.name for source in sources), self.for_each(self.training, sources), strict=True))
 
     def warn_if_evaluated_on_training_files(self) -> None:
         trained = {file for (_, held_out), files in self.found.items() if not held_out for file in files}
@@ -159,10 +183,11 @@ class Sources:
                     tokenizer, field, data.chat_template, data.skip_bad_lines, data.split_special_tokens
                 )
                 shards = [open_cached(source.path, files, encoder, self.max_bytes)]
-            self.check_agreement(source, shards)
+            with self.adding:
+                self.check_agreement(source, shards)
+                self.corpora[key] = Corpus.whole(source.path, shards)
             for notice in notices_in(summed(shard.manifest.get("notices", {}) for shard in shards)):
                 warn_once(f"{source.path}: {notice}")
-            self.corpora[key] = Corpus.whole(source.path, shards)
         return self.corpora[key]
 
     def check_agreement(self, source: Source, shards: list[Shard]) -> None:
@@ -265,9 +290,10 @@ class Sources:
         if empty:
             raise DataError(f"{empty.path} is too short to evaluate on: it has nothing to predict. Give more.")
         sets: dict[str, Samples] = {source.name: samples for source, samples in named.items()}
-        for source in () if self.config.data.eval or self.config.data.eval_sets else training_sources(self.config):
-            if source.name not in sets and (source.path == "synthetic" or self.split_of(source)):
-                sets[source.name] = self.samples(source, held_out=True)
+        trained = () if self.config.data.eval or self.config.data.eval_sets else training_sources(self.config)
+        split = [s for s in trained if s.name not in sets and (s.path == "synthetic" or self.split_of(s))]
+        parts = self.for_each(functools.partial(self.samples, held_out=True), split)
+        sets.update(zip((source.name for source in split), parts, strict=True))
         return {name: samples for name, samples in sets.items() if samples}
 
 
@@ -275,6 +301,13 @@ class ExampleSources(Sources, abc.ABC):
     """For an objective whose data comes as separate examples."""
 
     fields: dict[str, Field] | None = None  # None: those of the config's objective
+
+    def for_each(self, work: Callable[[Source], Result], sources: Sequence[Source]) -> list[Result]:
+        """A user's code need not be safe on threads."""
+        return [work(source) for source in sources]
+
+    def open_all(self) -> None:
+        """Each is opened for its examples."""
 
     @abc.abstractmethod
     def examples(self, source: Source, held_out: bool) -> Examples: ...
