@@ -54,7 +54,7 @@ from jaxlm.data.store.integrity import write_checksums
 from jaxlm.data.store.manifest import SHARD_KEYS, SHARED_KEYS
 from jaxlm.data.store.shares import put_record
 
-ROUNDS = 2
+ROUNDS = 3
 FILES = 8
 SOURCES = 30
 SHARDS = 20_000
@@ -92,7 +92,8 @@ def cost_of(command: Sequence[object], cores: int = 2, **variables: str) -> Cost
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-            time.sleep(0.1)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(0.5)  # a look at the children takes CPU time from them
         seconds = time.perf_counter() - began
         if process.returncode:
             log.seek(0)
@@ -263,20 +264,16 @@ def batch_from_store() -> None:
     held_out_batches(sources)
 
 
-def reading_speed(path: str, steps: int = 150, warm_up: int = 20) -> dict[str, float]:
+def reading_speed(path: str, steps: int = 150, warm_up: int = 20) -> int:
+    """Tokens a second."""
     changes = {"data.train": path, "data.isolate_documents": True}
     batches = TrainingBatches(Sources(parse_config(jaxlm.load_config("d1536_L16", changes))))
-    times = [(time.perf_counter(), time.process_time()) for _ in batches.prefetched(0, steps, lambda batch: batch)]
+    times = [time.perf_counter() for _ in batches.prefetched(0, steps, lambda batch: batch)]
     # The last are left out too, since nothing is read ahead of them.
-    seconds, cpu_seconds = np.subtract(times[-warm_up], times[warm_up])
-    count = steps - 2 * warm_up
-    return {
-        "tokens_per_second": round(count * BATCH_TOKENS / seconds),
-        "cpu_ms_for_a_sequence": round(1000 * cpu_seconds / count / 32, 2),
-    }
+    return round((steps - 2 * warm_up) * BATCH_TOKENS / (times[-warm_up] - times[warm_up]))
 
 
-def store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
+def store(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """With trillions of tokens, hardly any page of checksums is needed twice. That is as if none were kept."""
     import fsspec
 
@@ -291,10 +288,12 @@ def store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
         files.mkdir("bucket")
         files.put(str(folder / "corpus"), "bucket/corpus", recursive=True)
         os.environ.update(environment_for(port))
-        speeds = {"pages_kept": reading_speed("s3://bucket/corpus")}
-        with mock.patch.object(ranges, "page", ranges.page.__wrapped__):
-            speeds["no_page_kept"] = reading_speed("s3://bucket/corpus")
-    return speeds | {"met": all(speed["tokens_per_second"] >= 10**6 for speed in speeds.values())}
+        speeds: dict[str, list[int]] = {"pages_kept": [], "no_page_kept": []}
+        for _ in range(args.rounds):
+            speeds["pages_kept"].append(reading_speed("s3://bucket/corpus"))
+            with mock.patch.object(ranges, "page", ranges.page.__wrapped__):
+                speeds["no_page_kept"].append(reading_speed("s3://bucket/corpus"))
+    return speeds | {"met": all(statistics.median(each) >= 10**6 for each in speeds.values())}
 
 
 PARTS = {part.__name__: part for part in (peer, cores, memory, start)}
@@ -305,7 +304,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--peer_python")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of peer and cores, which give the medians")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of peer, cores and store, which give the medians")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")

@@ -19,7 +19,12 @@ def own_cache(tmp_path_factory):
     """Keeps tests out of the user's cache, and lets them share the programs that they compile."""
     from jaxlm.cluster.process import use_compile_cache
 
-    os.environ["JAXLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    cache = tmp_path_factory.mktemp("cache")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        of_all_workers = tmp_path_factory.getbasetemp().parent / "compiled"
+        of_all_workers.mkdir(exist_ok=True)
+        (cache / "compiled").symlink_to(of_all_workers)
+    os.environ["JAXLM_CACHE"] = str(cache)
     use_compile_cache()
 
 

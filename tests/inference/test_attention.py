@@ -67,6 +67,7 @@ def test_mla_caches_only_the_latent_and_the_shared_key_on_each_device():
     assert [x.addressable_shards[0].data.shape for x in jax.tree.leaves(cache)] == [(3, 1, 64, 7 + 4)] * 2
 
 
+@pytest.mark.long
 def test_longrope_follows_each_texts_own_length_beside_the_other_kinds_of_layer():
     """Two prompts pass the original length at different steps, and one is past it. All are padded past it."""
     scaling = dict(

@@ -76,6 +76,7 @@ def test_a_stock_optimizer_gives_what_it_gives_after_optaxs_own_clipping(name):
         assert_close(updates, expected, 1e-4)
 
 
+@pytest.mark.long
 def test_adafactor_on_a_mesh_matches_plain_optax_on_one_device():
     changes = dict(model=dict(layers=1), schedule=dict(kind="linear"))
     config = with_optimizer(EXAMPLE["adafactor"], **changes, mesh=dict(data=2, tensor=2, zero=3))

@@ -85,6 +85,7 @@ def test_a_restore_drops_the_state_of_a_weight_that_is_now_frozen_and_starts_an_
 
 
 @pytest.mark.usefixtures("two_devices")
+@pytest.mark.long
 def test_a_run_may_unfreeze_a_group_when_it_resumes(tmp_path):
     jaxlm.train(one_layer(dict(groups=FROZEN), train=dict(steps=2, stop_at=1)), tmp_path)
     frozen = stored_arrays(tmp_path, 1)

@@ -79,6 +79,7 @@ def test_the_default_number_of_devices_is_one_hosts(plan):
     assert [plan(flag)["devices"] for flag in ("--hardware=gh200", "--gpus_per_host=4")] == [1, 4]
 
 
+@pytest.mark.long
 def test_the_search_keeps_tensor_and_zero_groups_inside_a_host(plan):
     searched = plan("--devices=16", "--gpus_per_host=2", "--network_gbps=25", "--memory_gib=16", "--search")
     flags = {flag for option in searched["search"] for flag in option["flags"].split()}

@@ -71,6 +71,7 @@ def test_a_run_that_does_not_fit_is_an_answer_with_flags_that_do(plan, change):
     assert plan(*command, *answer["advice"].removeprefix("It should fit with ").split())["fits"]
 
 
+@pytest.mark.long
 def test_fits_is_judged_against_the_users_memory_share(plan, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.2")
     assert not plan("--config=d1536_L16")["fits"]

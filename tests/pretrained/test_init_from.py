@@ -79,6 +79,7 @@ def test_a_run_starts_from_another_with_a_fresh_optimizer_and_resumes_without_it
     np.testing.assert_equal(stored_arrays(tmp_path / "broken", 6), stored_arrays(tmp_path / "whole", 6))
 
 
+@pytest.mark.long
 def test_a_run_keeps_its_sources_generation_settings_and_a_copied_checkpoint_its_tokenizer(corpus, tmp_path):
     export(replace(random_model("llama"), generation=dict(eos_token_id=7, top_p=0.9)), tmp_path / "m", "float32")
     for stop in (1, 2):
@@ -100,6 +101,7 @@ def test_a_plan_needs_no_source_if_it_has_a_vocabulary(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", long_but_for(["gpt2", "gpt_neox", "qwen2"], 0))
+@pytest.mark.long
 def test_a_familys_options_and_dropout_train_alike_on_any_layout(kind):
     model = dict(embedding_dropout=0.1, residual_dropout=0.2, attention_dropout=0.3)
     common = dict(optimizer=dict(name="sgd", lr=0.5))

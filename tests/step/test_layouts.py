@@ -54,6 +54,7 @@ def test_eight_devices_match_one_and_split_the_state(zero, tensor, micro_batch):
 
 
 @pytest.mark.oldest_jax
+@pytest.mark.long
 def test_a_tied_scanned_recomputed_model_matches_one_device():
     assert_same_training(trained(8, 2, 2, 2, tied=True, scan=True), trained(1, tied=True))
 

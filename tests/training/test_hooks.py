@@ -200,6 +200,7 @@ def test_a_hook_starts_once_and_never_sees_weights_that_are_rolled_back(tmp_path
     assert hook.calls == ["start", 1, 2, 3, 3, 4, 5, 6, ("end", 6, 6, 6)]
 
 
+@pytest.mark.long
 def test_the_example_logs_what_the_saved_model_generates_and_stops_early(tmp_path, capsys):
     example = f"--config={ROOT}/examples/samples_hook.py"
     assert run_command(["train", example, f"--workdir={tmp_path}", "--config.precision.compute=float32"]) == 0

@@ -26,6 +26,6 @@ def mark(tokenizer: Tokenizer, kind: str) -> int:
 
 def framed(tokenizer: Tokenizer, *parts: np.ndarray) -> dict[str, Any]:
     """[CLS] A [SEP], or [CLS] A [SEP] B [SEP]."""
-    pieces = [np.append(part.astype(np.int32), mark(tokenizer, "sep")) for part in parts]
+    pieces = [np.append(part.astype(np.int32), [mark(tokenizer, "sep")]) for part in parts]
     inputs = np.append(mark(tokenizer, "cls"), np.concatenate(pieces))
     return {"inputs": inputs, "lengths": len(inputs), "token_types": np.arange(len(inputs)) >= len(parts[0]) + 2}
