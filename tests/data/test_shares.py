@@ -123,6 +123,14 @@ def test_other_input_or_another_tokenizer_replaces_nothing_unasked(raw, made, tm
     assert contents(made) == contents(tmp_path / "fresh.shards")
 
 
+def test_rows_of_ids_are_isolated_though_they_do_not_finish_with_the_end_token(tmp_path):
+    write_jsonl(tmp_path / "ids.jsonl", [dict(input_ids=[1, 256, 2, 3, 4])] * 40)
+    assert prepare(tmp_path / "ids.jsonl", tmp_path / "out", "--shard=0/1") == 0
+    for name in ("ids.jsonl", "out"):
+        batch = open_batches(tmp_path / name).batch(0)
+        np.testing.assert_array_equal(np.diff(batch["segment_ids"]), np.isin(batch["inputs"][:, :-1], (256, 4)))
+
+
 def flip(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1

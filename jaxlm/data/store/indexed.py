@@ -26,6 +26,7 @@ TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 NOTE = ".jaxlm.json"
 NOTE_FORMAT = 1
 SUMS = ".jaxlm.sums"
+UNCLOSED = "unclosed_documents"  # in a note, only if some rows of ids do not finish with the end token
 COMPANIONS = (NOTE, SUMS, ".bin", ".mask", ".idx")  # in the order in which they are put in place
 MAX_SEQUENCE = 2**31 - 1  # the index holds lengths as int32
 CHECKED_WHOLE = 2**18  # entries
@@ -71,7 +72,7 @@ class Shard:
     def closing_token(self) -> int | None:
         """The one that ends every document, where that is known: jaxlm cuts only one that is too long to index."""
         is_plain = self.manifest.get("reading", 1) > 1 and self.mask is None and len(self.tokens) <= MAX_SEQUENCE
-        return self.manifest["eod"] if is_plain else None
+        return self.manifest["eod"] if is_plain and UNCLOSED not in self.manifest else None
 
     def sequence_start(self, sequence: int) -> int:
         return self.offsets.item(sequence) // self.tokens.itemsize if sequence < len(self.offsets) else len(self.tokens)

@@ -34,6 +34,7 @@ from jaxlm.data.store.indexed import (
     NOTE,
     NOTE_FORMAT,
     SUMS,
+    UNCLOSED,
     beside,
     read_manifest,
     read_shard,
@@ -64,6 +65,7 @@ class Progress:
     tokens: int = 0
     documents: int = 0
     closed: int = 0  # tokens in whole documents
+    unclosed: int = 0  # documents that only the index ends
     learnt: int = 0
     crc32: int = 0  # of the .bin
     skipped: int = 0
@@ -262,6 +264,7 @@ class Preparation:
             "skipped": done.skipped,
             "first_skipped": done.first_skipped,
             "notices": done.notices,
+            **({UNCLOSED: done.unclosed} if done.unclosed else {}),
             "inputs": self.inputs(len(self.files)),
         }
 
@@ -333,6 +336,7 @@ def append(encoded: Encoded, outputs: Mapping[str, IO[bytes]], done: Progress) -
         done.learnt += int(encoded.mask.sum())
     done.documents = done.documents + len(ends)
     done.closed = int(ends[-1]) if len(ends) else done.closed
+    done.unclosed += encoded.unclosed
     done.skipped += len(encoded.skipped)
     done.first_skipped = done.first_skipped or next(iter(encoded.skipped), None)
     for kind, place, times in encoded.notices:

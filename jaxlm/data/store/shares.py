@@ -17,7 +17,7 @@ from jaxlm.base.threads import map_on_threads
 from jaxlm.data.formats.names import MANIFEST
 from jaxlm.data.remote.store import CONNECTIONS, forget_listings
 from jaxlm.data.store import manifest as shards
-from jaxlm.data.store.indexed import NOTE
+from jaxlm.data.store.indexed import NOTE, UNCLOSED
 from jaxlm.data.store.integrity import digest
 from jaxlm.data.store.output import put
 from jaxlm.data.store.prepare import EmptyInput, Preparation, is_sound
@@ -183,7 +183,8 @@ class ShardedPreparation:
             cut = some(name for name, note in zip(self.plan, notes, strict=True) if not note)
             raise DataError(f"{self.folder} has shards that are not whole: {cut}. Run their shares again.")
         manifest = {key: whole[0][key] for key in shards.SHARED_KEYS}
-        manifest["shards"] = [{key: note[key] for key in shards.SHARD_KEYS} for note in whole]
+        keys = (*shards.SHARD_KEYS, UNCLOSED)
+        manifest["shards"] = [{key: note[key] for key in keys if key in note} for note in whole]
         if self.listed_names() != list(self.plan) or self.overwrite:
             put_record(self.folder / MANIFEST, manifest)
         self.clear_up()

@@ -44,6 +44,7 @@ class Encoded(NamedTuple):
     ends: np.ndarray  # where documents end in `ids`
     skipped: list[str]
     notices: Sequence[Notice] = ()
+    unclosed: int = 0  # rows of ids whose last is not the end token
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ class Encoder:
         masks = [np.ones(len(row.ids), bool) if row.mask is None else row.mask for row in kept] if chat else []
         mask = np.concatenate(masks, dtype=np.uint8) if masks else None
         ends = np.cumsum([len(row.ids) for row in kept], dtype=np.int64)
-        return Encoded(self.joined([row.ids for row in kept]), mask, ends, skipped, notices)
+        unclosed = sum(int(row.ids[-1]) != self.tokenizer.eod for row in kept)
+        return Encoded(self.joined([row.ids for row in kept]), mask, ends, skipped, notices, unclosed)
 
     def checked_ids(self, place: str, content: object, chat: bool) -> TokenIds | BadRecord:
         if isinstance(content, BadRecord):
