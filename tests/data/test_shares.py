@@ -131,6 +131,26 @@ def test_rows_of_ids_are_isolated_though_they_do_not_finish_with_the_end_token(t
         np.testing.assert_array_equal(np.diff(batch["segment_ids"]), np.isin(batch["inputs"][:, :-1], (256, 4)))
 
 
+def test_a_shard_of_another_corpus_is_named_and_made_again(raw, made, tmp_path):
+    before = contents(made)
+    assert prepare(raw / "part 4.jsonl", tmp_path / "other", "--shard=0/1") == 0
+    for flags in ([], ["--overwrite"]):
+        for file in made.glob("000000-*"):
+            shutil.copyfile(next(tmp_path.glob(f"other.shards/000000-*{''.join(file.suffixes)}")), file)
+        with pytest.raises(DataError, match="000000-"):
+            open_batches(made)
+        assert prepare(raw, tmp_path / "out", "--shard=0/1", *flags) == 0
+        assert contents(made) == before
+
+
+def test_a_share_with_part_of_the_input_does_not_finish_a_smaller_corpus(raw, tmp_path, capsys):
+    assert prepare(raw, tmp_path / "out", "--shard=0/2") == 0
+    before = contents(tmp_path / "out.shards")
+    assert prepare(raw / "part [01].jsonl", tmp_path / "out", "--shard=1/2") == 2
+    assert "part 4.jsonl is left out now" in capsys.readouterr().err
+    assert contents(tmp_path / "out.shards") == before
+
+
 def flip(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1

@@ -20,7 +20,7 @@ from jaxlm.data.store import manifest as shards
 from jaxlm.data.store.indexed import NOTE, UNCLOSED
 from jaxlm.data.store.integrity import digest
 from jaxlm.data.store.output import put
-from jaxlm.data.store.prepare import EmptyInput, Preparation, is_sound
+from jaxlm.data.store.prepare import EmptyInput, Preparation, Progress, is_sound
 from jaxlm.data.store.progress import progress_bar
 from jaxlm.data.store.workers import each_finished
 from jaxlm.data.tokenize.encoding import Encoder
@@ -40,9 +40,17 @@ class Job(NamedTuple):
     files: list[Path]
     size: int  # of the files, in bytes
     chat: bool
+    inputs: str  # the digest of the settings and the files, as the plan has it
 
 
 class ShardPreparation(Preparation):
+    def __init__(self, job: Job, encoder: Encoder) -> None:
+        super().__init__(job.files, encoder, str(job.files[0]), job.chat)
+        self.job = job
+
+    def manifest(self, done: Progress) -> dict[str, Any]:
+        return super().manifest(done) | {"inputs": self.job.inputs}
+
     @contextlib.contextmanager
     def showing_progress(self, label: str) -> Iterator[Callable[[int, int], None]]:
         """The share shows that of all its shards."""
@@ -54,12 +62,13 @@ def put_record(file: Path, record: dict[str, Any]) -> None:
 
 
 def note_of(prefix: Path) -> dict[str, Any] | None:
-    """None unless the shard is there, with files of the right sizes."""
+    """None unless the shard is there, made from its own input, with files of the right sizes."""
     empty, index, note = (prefix.with_name(prefix.name + suffix) for suffix in (shards.EMPTY, ".idx", NOTE))
     file = note if index.exists() else empty
     with unless_transient(DataError):
         record = shards.read_record(file, (*shards.SHARED_KEYS, *shards.SHARD_KEYS[1:])) if file.exists() else None
-        if record is None:
+        # The name ends with the start of that digest, so another corpus's shard cannot stand in.
+        if record is None or not str(record.get("inputs")).startswith(prefix.name.partition("-")[2]):
             return None
         record["name"] = prefix.name
         if record["documents"]:
@@ -70,7 +79,7 @@ def note_of(prefix: Path) -> dict[str, Any] | None:
 
 def make_shard(encoder: Encoder, job: Job) -> int:
     """Returns its tokens."""
-    preparation = ShardPreparation(job.files, encoder, str(job.files[0]), job.chat)
+    preparation = ShardPreparation(job, encoder)
     try:
         preparation.write(job.prefix, is_done=lambda: False)
     except EmptyInput:
@@ -116,8 +125,11 @@ class ShardedPreparation:
             return manifest and [entry["name"] for entry in manifest["shards"]]  # type: ignore[return-value]
         return None
 
+    def inputs_of(self, group: list[str]) -> str:
+        return digest([self.settings, [self.stamps.get(file) for file in group]])
+
     def name_of(self, number: int, group: list[str]) -> str:
-        return f"{number:06}-{digest([self.settings, [self.stamps.get(file) for file in group]])[:12]}"
+        return f"{number:06}-{self.inputs_of(group)[:12]}"
 
     def finished_groups(self) -> list[list[str]]:
         """The input of the shards in the manifest. A run may have read them, so they keep their places."""
@@ -134,7 +146,19 @@ class ShardedPreparation:
                 files = some(group, 2) or f"what {shards.PLAN} listed"
                 raise DataError(f"{self.folder} was made from other input: {files} is changed or left out. {ways_out}")
             groups.append(group)
+        if left_out := self.made_but_left_out():
+            raise DataError(
+                f"{self.folder} was begun with other input: {some(left_out, 2)} is left out now. "
+                f"Give all its shares the whole input. {ways_out}"
+            )
         return groups
+
+    def made_but_left_out(self) -> list[str]:
+        """Input of finished shards that this share was not given. It would finish a smaller corpus, and remove them."""
+        earlier = self.earlier["shards"] if self.earlier else {}
+        unmade = set(shards.unmade(self.folder, earlier)) if earlier else set()
+        made = (group for number, group in enumerate(earlier.values()) if number not in unmade)
+        return [file for group in made for file in group if file not in self.stamps]
 
     def make_plan(self, kept: list[list[str]]) -> dict[str, list[str]]:
         known = {file for group in kept for file in group}
@@ -162,8 +186,10 @@ class ShardedPreparation:
         jobs = []
         for name, note in zip(names, self.notes(names), strict=True):
             if note is None or (self.overwrite and note["documents"] and not is_sound(self.folder / name)):
-                size = sum(self.stamps[file][1] for file in self.plan[name])
-                jobs.append(Job(self.folder / name, [self.files[file] for file in self.plan[name]], size, self.chat))
+                group = self.plan[name]
+                files = [self.files[file] for file in group]
+                size = sum(self.stamps[file][1] for file in group)
+                jobs.append(Job(self.folder / name, files, size, self.chat, self.inputs_of(group)))
         return jobs
 
     def finish(self) -> dict[str, Any] | None:
