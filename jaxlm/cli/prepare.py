@@ -69,13 +69,20 @@ def specs_of(args: argparse.Namespace) -> list[str]:
     return [f"{spec}/" if is_folder(spec) else spec for spec in args.inputs]
 
 
-def input_files(specs: list[str]) -> list[Path]:
+def input_files(specs: list[str], prefix: Path) -> list[Path]:
     from jaxlm.data.formats.builtin import builtin_file
-    from jaxlm.data.formats.files import find_files, taken_files
+    from jaxlm.data.formats.files import find_files, is_output, taken_files
     from jaxlm.data.formats.names import holds_tokens, is_index
+    from jaxlm.data.remote.path import data_path
     from jaxlm.data.formats.splits import warn_if_held_out
 
-    files = [file for spec in specs for file in ([builtin_file(None)] if spec == "builtin" else find_files(spec))]
+    def files_of(spec: str) -> list[Path]:
+        return [builtin_file(None)] if spec == "builtin" else find_files(spec, output=prefix)
+
+    wanted = [spec for spec in specs if HUB_CHOICE.search(spec) or not is_output(data_path(spec), prefix)]
+    files = [file for spec in wanted for file in files_of(spec)]
+    if not files:
+        raise DataError(f"{specs[0]} is this command's own output. Give the raw files as its input.")
     if len(specs) > 1:  # as from a glob that the shell has expanded
         files = taken_files("the input", dict.fromkeys(files))
         warn_if_held_out("The input", [file.absolute() for file in files])
@@ -98,7 +105,7 @@ def files_and_encoder(args: argparse.Namespace, prefix: Path) -> tuple[list[Path
             files = released_files(specs, encoder, record)
             if files:
                 return files, encoder
-    return input_files(specs), encoder_of(args, CURRENT)
+    return input_files(specs, prefix), encoder_of(args, CURRENT)
 
 
 def sum_up(output: str, notes: Sequence[Mapping[str, Any]], is_chat: bool) -> None:
@@ -142,7 +149,7 @@ def write_share(args: argparse.Namespace, prefix: Path) -> None:
     make_encoder = functools.partial(encoder_of, args, CURRENT)
     try:
         with stop_requests():  # as a container's first process, it would otherwise ignore SIGTERM
-            files = input_files(specs_of(args))
+            files = input_files(specs_of(args), prefix)
             manifest = prepare_share(files, make_encoder, folder, Share(*args.shard), args.workers, args.overwrite)
     except Interrupted:
         print("The share was asked to stop. The same command goes on.", file=sys.stderr)
@@ -156,6 +163,7 @@ def write_share(args: argparse.Namespace, prefix: Path) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from jaxlm.data.formats.files import can_be_prefix
+    from jaxlm.data.formats.names import SHARDS_SUFFIX
     from jaxlm.data.remote.path import data_path
     from jaxlm.data.remote.store import forget_listings
     from jaxlm.data.store.output import require_writable
@@ -166,6 +174,7 @@ def run(args: argparse.Namespace) -> None:
         raise DataError(
             f"--out ({args.out}) is a folder. Give the start of the files' names too, as in {prefix / 'corpus'}."
         )
-    prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
+    if prefix.suffix in (".bin", ".idx") or (args.shard and prefix.suffix == SHARDS_SUFFIX):
+        prefix = prefix.with_suffix("")
     require_writable(prefix)
     (write_share if args.shard else write_pair)(args, prefix)

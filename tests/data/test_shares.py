@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 from jaxlm.base.errors import DataError
+from jaxlm.data.formats.files import find_files
 from jaxlm.data.store import shares
 from jaxlm.data.store.indexed import read_shard
+from jaxlm.main import run_command
 from tests.data.stores import open_batches, prepare, raw_corpus, some_batches
 from tests.helpers import sentences, word_tokenizer, write_jsonl, write_pair
 
@@ -149,6 +151,22 @@ def test_a_share_with_part_of_the_input_does_not_finish_a_smaller_corpus(raw, tm
     assert prepare(raw / "part [01].jsonl", tmp_path / "out", "--shard=1/2") == 2
     assert "part 4.jsonl is left out now" in capsys.readouterr().err
     assert contents(tmp_path / "out.shards") == before
+
+
+def test_the_output_may_lie_among_the_input_and_be_named_by_its_folder(raw, made):
+    assert prepare(raw, raw / "out", "--shard=0/3") == prepare(raw / "*", raw / "out.shards", "--shard=1/3") == 0
+    expanded = map(str, sorted(raw.iterdir()))
+    assert run_command(["prepare", *expanded, "--tokenizer=bytes", f"--out={raw}/out", "--shard=2/3"]) == 0
+    assert contents(raw / "out.shards") == contents(made)
+    shutil.rmtree(raw / "out.shards")
+    assert prepare(raw, raw / "pair") == prepare(raw, raw / "pair") == 0
+
+
+def test_shards_named_for_validation_are_held_out_of_their_folder(made, tmp_path):
+    for name in ("corpus", "val"):
+        shutil.copytree(made, tmp_path / "all" / f"{name}.shards")
+    for held_out, name in ((False, "corpus.shards"), (True, "val.shards")):
+        assert [file.parent.name for file in find_files(str(tmp_path / "all"), held_out)] == [name]
 
 
 def flip(file):

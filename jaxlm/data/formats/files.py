@@ -122,10 +122,18 @@ def reasons_by_name(files: Sequence[Path]) -> Reasons:
     return reasons
 
 
-def choose_in(folder: Path, held_out: bool, named: str | None = None) -> Reasons:
+def is_output(path: Path, prefix: Path | None) -> bool:
+    """Whether `jaxlm prepare` writes it for that prefix."""
+    if prefix is None:
+        return False
+    ours = (folder_of(prefix).name, *(prefix.name + suffix for suffix in COMPANIONS))
+    return any(each.name in ours and each.parent.resolve() == prefix.parent.resolve() for each in (path, path.parent))
+
+
+def choose_in(folder: Path, held_out: bool, named: str | None = None, output: Path | None = None) -> Reasons:
     listed = ((parent, [MANIFEST] if {MANIFEST, PLAN} & {*names} else names) for parent, names in walk(folder))
     found = [parent / name for parent, names in listed for name in names if not name.startswith(".")]
-    reasons = reasons_by_name(found)
+    reasons = reasons_by_name([file for file in found if not is_output(file, output)])
     reasons |= dict.fromkeys(stray_arrow_files(list(reasons)), "caches and earlier saves of datasets")
     ranks = {file: rank_of(file) or 0 for file, reason in reasons.items() if not reason}
     lowest = min(ranks.values(), default=0)
@@ -181,8 +189,11 @@ def can_be_prefix(path: Path) -> bool:
     return len(path.parts) > path.root_parts if isinstance(path, RemotePath) else bool(path.name)
 
 
-def find_files(spec: str, held_out: bool = False) -> list[Path]:
-    """In a fixed order, a pair as its `.idx`. A folder gives its training split, or its validation split."""
+def find_files(spec: str, held_out: bool = False, output: Path | None = None) -> list[Path]:
+    """In a fixed order, a pair as its `.idx`. A folder gives its training split, or its validation split.
+
+    A folder or a glob gives nothing of what is being written under the prefix `output`.
+    """
     path = data_path(spec)
     url = hub.hub_url(spec)
     if url and (url.has_query or not url.path):
@@ -206,8 +217,9 @@ def find_files(spec: str, held_out: bool = False) -> list[Path]:
     reasons: Reasons = {}
     for match in matches:
         if match.is_dir():
-            reasons |= choose_in(match, held_out)
-        elif not is_leftover(match):  # a glob gets what it asks for, but a bare `*` asks for no README
+            reasons |= choose_in(match, held_out, output=output)
+        elif not (is_leftover(match) or is_output(match, output)):
+            # A glob gets what it asks for, but a bare `*` asks for no README.
             is_unasked = not path.name.strip("*.") and SIDE_FILE.fullmatch(match.name)
             reasons[index_if_paired(match)] = "side files" if is_unasked else None
     files = taken_files(spec, reasons)

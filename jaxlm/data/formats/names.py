@@ -7,6 +7,7 @@ TEXT_SUFFIXES = (".txt", ".text", ".md")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DATA_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".idx", ".bin", ".tfrecord", ".tfrecords", ".tf_record")
 MANIFEST = "jaxlm-shards.json"  # of the folder that `jaxlm prepare --shard` writes
+SHARDS_SUFFIX = ".shards"  # of that folder, after the prefix
 CSV_SUFFIXES = (".csv", ".tsv")
 ARROW_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc")
 FLAT_SUFFIXES = (".bin", ".npy")

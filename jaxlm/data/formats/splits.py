@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxlm.base.errors import some, unless_transient
 from jaxlm.base.log import warn_once
 from jaxlm.data.formats.cards import CARD, subsets_in
-from jaxlm.data.formats.names import TEXT_SUFFIXES, kind_suffix, unpacked
+from jaxlm.data.formats.names import SHARDS_SUFFIX, TEXT_SUFFIXES, kind_suffix, unpacked
 
 # The words of Hugging Face's `datasets`.
 WORDS = "(?P<train>train|training)|(?P<validation>validation|valid|dev|val)|(?P<test>test|testing|eval|evaluation)"
@@ -27,7 +27,7 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> dict[Path, str | None
             parts = tuple(part if part in PREFERRED[False] else SPLIT_WORD.sub("", part) for part in parts[:-1])
         for depth, part in enumerate(parts):
             for word in list(SPLIT_WORD.finditer(part))[-1:]:  # the last, as in dev_corpus_train
-                rest = re.sub(r"[\W\d_]", "", SPLIT_WORD.sub("", part))
+                rest = re.sub(r"[\W\d_]", "", SPLIT_WORD.sub("", part.removesuffix(SHARDS_SUFFIX)))
                 words.append((file, word, rest, splits_of[parts[:depth], rest]))
                 splits_of[parts[:depth], rest].add(word.lastgroup)
     has_train = any("train" in splits for splits in splits_of.values())

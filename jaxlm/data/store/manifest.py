@@ -15,7 +15,7 @@ from jaxlm.base.errors import DataError, some
 from jaxlm.base.log import warn_once
 from jaxlm.base.threads import map_on_threads
 from jaxlm.data.formats.decoding import blaming
-from jaxlm.data.formats.names import MANIFEST
+from jaxlm.data.formats.names import MANIFEST, SHARDS_SUFFIX
 from jaxlm.data.remote.path import RemotePath
 from jaxlm.data.remote.store import CONNECTIONS
 from jaxlm.data.store.arrays import COPY_OR_PREPARE, StoredArray, StoredFile, checksums_size
@@ -23,7 +23,6 @@ from jaxlm.data.store.indexed import HEADER, SUMS, Shard, index_arrays, token_ty
 from jaxlm.data.store.integrity import DIGEST_SIZE, check_belongs, link_checksums, read_whole
 
 FORMAT = 1
-FOLDER = ".shards"  # after the prefix
 PLAN = "jaxlm-plan.json"  # each shard's input files
 UNFINISHED = "jaxlm-unfinished.json"  # the number of shares, while some are at work
 EMPTY = ".empty.json"  # the note of a shard whose input held no text, in place of all its files
@@ -36,7 +35,7 @@ Note = Mapping[str, Any]
 
 
 def folder_of(prefix: Path) -> Path:
-    return prefix.with_name(prefix.name + FOLDER)
+    return prefix.with_name(prefix.name + SHARDS_SUFFIX)
 
 
 def read_record(file: Path, keys: Iterable[str]) -> dict[str, Any] | None:
