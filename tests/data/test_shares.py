@@ -66,7 +66,7 @@ def test_conversations_keep_their_masks_and_many_small_files_share_shards(tmp_pa
 
 def test_unfinished_shares_are_named(raw, tmp_path):
     assert prepare(raw, tmp_path / "out", "--shard=1/3") == 0
-    for name in ("out", "out.shards", "out.shards/*"):
+    for name in ("out", "out.shards", "out.shards/*", "out.shards/*.idx"):
         with pytest.raises(DataError, match=r"lacks 3 of 5 shards. Finish .* with --shard=0/3, --shard=2/3"):
             open_batches(tmp_path / name)
 
@@ -167,6 +167,12 @@ def test_shards_named_for_validation_are_held_out_of_their_folder(made, tmp_path
         shutil.copytree(made, tmp_path / "all" / f"{name}.shards")
     for held_out, name in ((False, "corpus.shards"), (True, "val.shards")):
         assert [file.parent.name for file in find_files(str(tmp_path / "all"), held_out)] == [name]
+
+
+def test_a_wrong_field_fails_at_once_even_if_bad_records_are_skipped(raw, tmp_path, capsys):
+    assert prepare(raw, tmp_path / "out", "--shard=0/2", "--text_field=txt", "--skip_bad_lines") == 2
+    assert "part 0.jsonl, line 1 has no field 'txt'" in capsys.readouterr().err
+    assert not (tmp_path / "out.shards").exists()
 
 
 def flip(file):

@@ -16,6 +16,7 @@ from jaxlm.data.formats.names import (
     DATA_SUFFIXES,
     LAST_RESORTS,
     MANIFEST,
+    SHARDS_SUFFIX,
     SIDE_FILE,
     holds_tokens,
     is_index,
@@ -29,7 +30,7 @@ from jaxlm.data.remote import hub
 from jaxlm.data.remote.path import RemotePath, data_path
 from jaxlm.data.store.cache import content_hash
 from jaxlm.data.store.indexed import COMPANIONS, NOTE, SUMS, beside
-from jaxlm.data.store.manifest import PLAN, UNFINISHED, folder_of
+from jaxlm.data.store.manifest import PLAN, UNFINISHED, folder_of, what_is_left
 
 Reasons = dict[Path, str | None]  # why each file is left out, or None if it is taken
 MEGATRON_ENDINGS = ("_document", "_sentence")  # of the prefixes that its preprocess_data.py writes
@@ -223,6 +224,9 @@ def find_files(spec: str, held_out: bool = False, output: Path | None = None) ->
             is_unasked = not path.name.strip("*.") and SIDE_FILE.fullmatch(match.name)
             reasons[index_if_paired(match)] = "side files" if is_unasked else None
     files = taken_files(spec, reasons)
+    for folder in {file.parent for file in files if is_index(file) and file.parent.suffix == SHARDS_SUFFIX}:
+        if (folder / UNFINISHED).exists():
+            raise DataError(f"{folder} is not finished. {what_is_left(folder)}")
     if not (held_out or path.exists()):
         warn_if_held_out(spec, files)
     check_one_kind(spec, files)

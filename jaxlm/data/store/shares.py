@@ -5,6 +5,7 @@ Each share ends by looking for all the shards, and one that finds them writes th
 """
 
 import contextlib
+import itertools
 import json
 import re
 import shutil
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from jaxlm.base.errors import DataError, some, unless_transient
 from jaxlm.base.threads import map_on_threads
+from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.names import MANIFEST
 from jaxlm.data.remote.store import CONNECTIONS, forget_listings
 from jaxlm.data.store import manifest as shards
@@ -27,6 +29,7 @@ from jaxlm.data.tokenize.encoding import Encoder
 
 ONE_FOR_EACH_FILE = 1000  # up to this many files. Beyond that, small ones share a shard.
 JOINED_BYTES = 2**26
+FILES_TRIED, RECORDS_TRIED = 8, 1000  # for one good record, before any work
 SHARD_FILE = re.compile(r"(\d{6,}-[0-9a-f]{12})\.")
 
 
@@ -87,6 +90,18 @@ def make_shard(encoder: Encoder, job: Job) -> int:
     return preparation.done.tokens
 
 
+def require_a_good_record(files: Sequence[Path], encoder: Encoder) -> None:
+    """With a wrong field and `skip_bad_lines`, every share would read all the input to no end."""
+    first_bad = None
+    for file in files[:: -(-len(files) // FILES_TRIED)]:
+        for place, content in itertools.islice(encoder.reader(file), RECORDS_TRIED):
+            if not isinstance(content, BadRecord):
+                return
+            first_bad = first_bad or f"{place} {content}"
+    if first_bad:
+        raise DataError(f"All the first records of the input are bad, so none is skipped: {first_bad}.")
+
+
 def grouped(sizes: dict[str, int]) -> list[list[str]]:
     """In order, and whatever the number of shares."""
     enough = min(JOINED_BYTES, sum(sizes.values()) / ONE_FOR_EACH_FILE) if len(sizes) > ONE_FOR_EACH_FILE else 0
@@ -105,6 +120,8 @@ class ShardedPreparation:
     def __init__(self, files: Sequence[Path], encoder: Encoder, folder: Path, overwrite: bool) -> None:
         self.folder = folder
         self.overwrite = overwrite
+        if encoder.skip_bad_lines:
+            require_a_good_record(files, encoder)
         whole = Preparation(files, encoder, "")
         self.chat = whole.chat
         self.settings = digest(whole.settings)
