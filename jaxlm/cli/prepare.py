@@ -73,8 +73,8 @@ def input_files(specs: list[str], prefix: Path) -> list[Path]:
     from jaxlm.data.formats.builtin import builtin_file
     from jaxlm.data.formats.files import find_files, is_output, taken_files
     from jaxlm.data.formats.names import holds_tokens, is_index
-    from jaxlm.data.remote.path import data_path
     from jaxlm.data.formats.splits import warn_if_held_out
+    from jaxlm.data.remote.path import data_path
 
     def files_of(spec: str) -> list[Path]:
         return [builtin_file(None)] if spec == "builtin" else find_files(spec, output=prefix)
