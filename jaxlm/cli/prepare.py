@@ -140,7 +140,7 @@ def write_pair(args: argparse.Namespace, prefix: Path) -> None:
 def write_share(args: argparse.Namespace, prefix: Path) -> None:
     from jaxlm.data.reading import CURRENT
     from jaxlm.data.store.indexed import beside
-    from jaxlm.data.store.manifest import folder_of, what_is_left
+    from jaxlm.data.store.manifest import count_shards, folder_of, what_is_left
     from jaxlm.data.store.shares import Share, prepare_share
 
     folder = folder_of(prefix)
@@ -156,7 +156,7 @@ def write_share(args: argparse.Namespace, prefix: Path) -> None:
         raise
     if manifest is None:
         return print(f"Share {'/'.join(map(str, args.shard))} of {folder} is done. {what_is_left(folder)}")
-    sum_up(f"{prefix}, in {len(manifest['shards']):,} shards,", manifest["shards"], manifest["chat"])
+    sum_up(f"{prefix}, in {count_shards(len(manifest['shards']))},", manifest["shards"], manifest["chat"])
     if not any(entry["documents"] for entry in manifest["shards"]):
         raise DataError("The input is empty: it holds no text.")
 

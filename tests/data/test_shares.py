@@ -175,6 +175,20 @@ def test_a_wrong_field_fails_at_once_even_if_bad_records_are_skipped(raw, tmp_pa
     assert not (tmp_path / "out.shards").exists()
 
 
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [
+        (dict(title="a", story="b"), "has no obvious text field"),
+        (dict(prompt="a", completion="b"), "is a conversation among plain texts"),
+    ],
+)
+def test_a_file_unlike_the_others_is_named_before_any_shard_is_made(raw, tmp_path, capsys, record, said):
+    write_jsonl(raw / "z.jsonl", [record])
+    assert prepare(raw, tmp_path / "out", "--shard=0/1") == 2
+    assert f"z.jsonl, line 1 {said}" in capsys.readouterr().err
+    assert not times(tmp_path / "out.shards")
+
+
 def flip(file):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1

@@ -18,6 +18,7 @@ from jaxlm.data.sampling.sources import ExampleSources, Sources
 from jaxlm.data.store.corpus import Corpus
 from jaxlm.data.store.indexed import Shard
 from jaxlm.data.store.integrity import digest
+from jaxlm.data.store.manifest import count_shards
 
 Records = dict[str, dict[str, Any]]  # by identity
 
@@ -32,10 +33,6 @@ def shard_id(shard: Shard) -> str:
 def unnumbered(identity: str) -> str:
     """Without the number that tells apart two sources with the same tokens."""
     return identity.partition(".")[0]
-
-
-def count_shards(count: int) -> str:
-    return f"{count:,} shard{'s' * (count != 1)}"
 
 
 def name_shards(shards: list[Shard]) -> str:

@@ -38,6 +38,10 @@ def folder_of(prefix: Path) -> Path:
     return prefix.with_name(prefix.name + SHARDS_SUFFIX)
 
 
+def count_shards(count: int) -> str:
+    return f"{count:,} shard{'s' * (count != 1)}"
+
+
 def read_record(file: Path, keys: Iterable[str]) -> dict[str, Any] | None:
     """None if it is not there."""
     with blaming(file):

@@ -29,7 +29,7 @@ from jaxlm.data.tokenize.encoding import Encoder
 
 ONE_FOR_EACH_FILE = 1000  # up to this many files. Beyond that, small ones share a shard.
 JOINED_BYTES = 2**26
-FILES_TRIED, RECORDS_TRIED = 8, 1000  # for one good record, before any work
+FILES_TRIED, RECORDS_TRIED = 8, 1000  # before any work
 SHARD_FILE = re.compile(r"(\d{6,}-[0-9a-f]{12})\.")
 
 
@@ -90,10 +90,25 @@ def make_shard(encoder: Encoder, job: Job) -> int:
     return preparation.done.tokens
 
 
+def spread(files: Sequence[Path]) -> Sequence[Path]:
+    """A few from all over, since opening one in a store may fetch a whole row group."""
+    return files[:: -len(files) // FILES_TRIED or 1][::-1]
+
+
+def check_first_records(jobs: Sequence[Job], encoder: Encoder) -> None:
+    """Finds a file with other fields, or of the other kind, before the shards that come ahead of it are made."""
+    for file in spread([file for job in jobs for file in job.files]):
+        for place, content in itertools.islice(encoder.reader(file), 1):
+            if isinstance(content, BadRecord):
+                encoder.skip_record(place, content)
+            elif content != "":  # which is left out, whatever the kind
+                encoder.check_kind(place, content, jobs[0].chat)
+
+
 def require_a_good_record(files: Sequence[Path], encoder: Encoder) -> None:
     """With a wrong field and `skip_bad_lines`, every share would read all the input to no end."""
     first_bad = None
-    for file in files[:: -(-len(files) // FILES_TRIED)]:
+    for file in spread(files):
         for place, content in itertools.islice(encoder.reader(file), RECORDS_TRIED):
             if not isinstance(content, BadRecord):
                 return
@@ -253,11 +268,14 @@ def prepare_share(
     overwrite: bool = False,
 ) -> dict[str, Any] | None:
     """Returns the manifest, or None while other shares have work left. Each worker calls `make_encoder`."""
-    preparation = ShardedPreparation(files, make_encoder(), folder, overwrite)
+    encoder = make_encoder()
+    preparation = ShardedPreparation(files, encoder, folder, overwrite)
     preparation.begin(share)
-    jobs = sorted(preparation.jobs(share), key=lambda job: -job.size)  # so that no large one is left for the end
+    jobs = preparation.jobs(share)
+    check_first_records(jobs, encoder)
+    jobs.sort(key=lambda job: -job.size)  # so that no large one is left for the end
     bytes_read = tokens = 0
-    with progress_bar(f"Tokenizing {len(jobs):,} shards", max(sum(job.size for job in jobs), 1)) as show:
+    with progress_bar(f"Tokenizing {shards.count_shards(len(jobs))}", max(sum(job.size for job in jobs), 1)) as show:
         for job, made in each_finished(make_shard, make_encoder, jobs, workers):
             bytes_read += job.size
             tokens += made

@@ -90,13 +90,14 @@ class Encoder:
                 first = False
             yield Part(place, held, first)
 
+    def check_kind(self, place: str, content: object, chat: bool) -> None:
+        if isinstance(content, str if chat else Conversation):
+            kind = "plain text among conversations" if chat else "a conversation among plain texts"
+            raise DataError(f"{place} is {kind}. Keep the two kinds apart, and give each as a source in data.mixture.")
+
     def encode(self, parts: list[Part], chat: bool) -> Encoded:
         for part in parts:
-            if isinstance(part.content, str if chat else Conversation):
-                kind = "plain text among conversations" if chat else "a conversation among plain texts"
-                raise DataError(
-                    f"{part.place} is {kind}. Keep the two kinds apart, and give each as a source in data.mixture."
-                )
+            self.check_kind(part.place, part.content, chat)
         kinds = {type(part.content) for part in parts}
         if TokenIds in kinds or kinds == {BadRecord}:  # neither needs a tokenizer
             return self.encode_ids(parts, chat)
