@@ -28,7 +28,7 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -238,12 +238,13 @@ def start(folder: Path, _: argparse.Namespace, is_listed: bool = True) -> dict[s
     return shown(costs) | {"met": all(cost.seconds <= 30 and cost.gib <= 2 for cost in costs.values())}
 
 
-def start_in_store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
-    """Small shards, since a server would have to hold the large ones."""
+@contextlib.contextmanager
+def distant_store(folder: Path, names: Sequence[str], shards: int, documents: int) -> Iterator[None]:
+    """An S3 server with a copy of one corpus under each name. The environment leads to it through the delay."""
     import fsspec
 
-    note = write_shard(folder / "model", 100, is_sparse=False)
-    write_copies(folder / "model", note, folder / "corpus", 10, is_listed=True)
+    note = write_shard(folder / "model", documents, is_sparse=False)
+    write_copies(folder / "model", note, folder / "corpus", shards, is_listed=True)
     for file in folder.glob("corpus/*.bin"):
         shutil.copy(folder / "model.bin", file)
     port = free_port()
@@ -251,9 +252,16 @@ def start_in_store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
         os.environ.update(environment_for(server_port))
         files = fsspec.filesystem("s3", skip_instance_cache=True)
         files.mkdir("bucket")
-        for number in range(SOURCES):
-            files.put(str(folder / "corpus"), f"bucket/{number}.shards", recursive=True)
-        cost = cost_of(calling(batch_from_store), **environment_for(port))
+        for name in names:
+            files.put(str(folder / "corpus"), f"bucket/{name}.shards", recursive=True)
+        os.environ.update(environment_for(port))
+        yield
+
+
+def start_in_store(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
+    """Small shards, since a server would have to hold the large ones."""
+    with distant_store(folder, list(map(str, range(SOURCES))), shards=10, documents=100):
+        cost = cost_of(calling(batch_from_store))
     return shown({"first": cost}) | {"met": cost.seconds <= 30}
 
 
@@ -275,19 +283,7 @@ def reading_speed(path: str, steps: int = 150, warm_up: int = 20) -> int:
 
 def store(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """With trillions of tokens, hardly any page of checksums is needed twice. That is as if none were kept."""
-    import fsspec
-
-    note = write_shard(folder / "model", 2000, is_sparse=False)
-    write_copies(folder / "model", note, folder / "corpus", 16, is_listed=True)
-    for file in folder.glob("corpus/*.bin"):
-        shutil.copy(folder / "model.bin", file)
-    port = free_port()
-    with s3_server(folder / "server") as (_server, server_port), delaying(port, server_port, DELAY):
-        os.environ.update(environment_for(server_port))
-        files = fsspec.filesystem("s3", skip_instance_cache=True)
-        files.mkdir("bucket")
-        files.put(str(folder / "corpus"), "bucket/corpus", recursive=True)
-        os.environ.update(environment_for(port))
+    with distant_store(folder, ["corpus"], shards=16, documents=2000):
         speeds: dict[str, list[int]] = {"pages_kept": [], "no_page_kept": []}
         for _ in range(args.rounds):
             speeds["pages_kept"].append(reading_speed("s3://bucket/corpus"))
