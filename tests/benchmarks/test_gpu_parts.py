@@ -102,6 +102,7 @@ def test_the_proof_passes_the_peer_and_notices_another_model(job, monkeypatch, f
 
 
 @pytest.mark.h100
+@pytest.mark.long
 def test_cudnns_and_fp8s_calls_are_counted_in_a_step_for_h100():
     tried = " ".join(options.as_variants(options.other_options().items()))
     others = {"model.attention": "blocked", "compiler.options": tried}

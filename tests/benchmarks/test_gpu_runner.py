@@ -114,6 +114,7 @@ def test_bad_input_is_refused_before_any_part_and_nothing_is_written(tmp_path, a
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_rehearsal_with_no_peer_fails_and_leaves_the_results_alone(tmp_path):
     peer = tmp_path / "python"
     peer.write_text("#!/bin/sh\necho No module named torch >&2\nexit 1\n")

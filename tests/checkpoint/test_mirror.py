@@ -145,6 +145,7 @@ def test_a_key_in_the_url_is_refused_and_not_repeated(url, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_on_s3_a_run_resumes_and_a_wrong_key_or_a_dead_server_is_a_message(s3, tmp_path, monkeypatch, capsys):
     resumes_on_an_empty_disk("s3://bucket/run", tmp_path)
     messages = []

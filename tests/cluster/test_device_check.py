@@ -143,6 +143,7 @@ def test_only_a_host_that_idles_longer_than_the_others_lags():
     long_but_for([(SLOW_DATA, "data_wait"), (SLOW_HOST, "host_work")], 0),
     ids=["data", "host"],
 )
+@pytest.mark.long
 def test_the_log_the_console_and_the_report_name_a_slowed_host_and_its_slow_device(prelude, cause, tmp_path):
     workdir = tmp_path / "run"
     faults = prelude + GOES_BAD.format(after=2, fault="slow")

@@ -234,6 +234,7 @@ def assert_losses_are_an_unbroken_runs(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_jobset_goes_on_without_its_first_pod_and_takes_it_in_at_the_next_restart(tmp_path):
     short = start_pods(tmp_path, "first", 2, [1], stop_at=3, start_timeout=0.1)
     short.until_said(1, "Training on 1 of 2 processes. Missing: 0.")

@@ -28,16 +28,9 @@ MESHES = {
     },
 }
 PIPELINE, FSDP, CONTEXT = MESHES
-IN_CI = {  # each example on one mesh
-    "adafactor": FSDP,
-    "adapter": PIPELINE,
-    "auxiliary_loss": FSDP,
-    "gated_attention": PIPELINE,
-    "preference_pairs": PIPELINE,
-    "value_head": CONTEXT,
-}
+IN_CI = {"adafactor": FSDP, "gated_attention": PIPELINE, "value_head": CONTEXT}  # each mesh once
 CASES = [
-    pytest.param(name, mesh, marks=[] if IN_CI[name] == mesh else [pytest.mark.long])
+    pytest.param(name, mesh, marks=[] if IN_CI.get(name) == mesh else [pytest.mark.long])
     for name in IN_THE_STEP
     for mesh in MESHES
 ]

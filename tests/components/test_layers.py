@@ -148,6 +148,7 @@ def test_the_commands_need_the_config_file_of_a_run_with_new_layers(tmp_path, ca
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_value_head_starts_from_a_plain_run_and_its_export_leaves_the_head_out(tmp_path, capsys, two_devices):
     def train(name, folder, *more):
         flags = [f"--workdir={tmp_path / folder}", "--config.train.steps=1", "--config.eval.every=0", *more]
@@ -164,6 +165,7 @@ def test_a_value_head_starts_from_a_plain_run_and_its_export_leaves_the_head_out
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_objective_with_its_own_batch_is_planned_fine_tuned_evaluated_and_inspected(tmp_path, capsys, two_devices):
     file, run = f"--config={ROOT}/examples/preference_pairs.py", tmp_path / "run"
     short = ["--config.train.steps=1", "--config.eval.every=0"]

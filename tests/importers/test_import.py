@@ -44,6 +44,7 @@ def test_a_sample_means_what_its_framework_means(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("name", long_but_for(SAMPLES, 2))
+@pytest.mark.long
 def test_an_import_is_shrunk_and_trains(name, tmp_path):
     small = {"data.train": "synthetic", "model.vocab_size": 300, "model.layers": 1, "data.seq_len": 16, "eval.every": 0}
     small |= {"checkpoint.every": 0} | ({} if name == "staged" else {"train.steps": 2})

@@ -109,6 +109,7 @@ def others(value):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_each_mapped_key_changes_the_config_or_stops_the_import(shared, monkeypatch):
     def outcome(framework, entries):
         try:

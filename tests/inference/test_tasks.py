@@ -44,6 +44,7 @@ def test_tasks_in_a_run_change_nothing_are_tokenized_once_and_equal_the_commands
     ("changes", "last"),
     long_but_for([(dict(stop=dict(when="tasks/choose/acc >= 0")), 3), (dict(train=dict(steps=3)), 3), ({}, 6)], 0),
 )
+@pytest.mark.long
 def test_a_step_is_saved_before_its_tasks_and_a_resume_scores_them(changes, last, tmp_path, monkeypatch):
     tasks = dict(every=3, tasks="choose", include_path=write_tasks(tmp_path))
     config = tiny(data=dict(tokenizer="bytes"), eval=tasks, checkpoint=dict(every=3, keep_best=True), **changes)

@@ -148,6 +148,7 @@ def test_phase_2_has_the_recipes_rates(shared):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_devices")
+@pytest.mark.long
 def test_the_shrunken_recipe_runs_from_phase_1_to_predictions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     small = {"model.width": 32, "model.layers": 1, "model.heads": 2, "model.vocab_size": 257, "data.tokenizer": "bytes"}

@@ -39,6 +39,7 @@ def test_the_compiled_targets_hold(check, request):
 
 
 @pytest.mark.xdist_group("d2048_L21")
+@pytest.mark.long
 def test_our_count_of_collectives_agrees_with_the_yardsticks(shared):
     hlo = compiled.step("d2048_L21").hlo
     theirs = runpy.run_path(shared / "tools/hlo_cost.py")["Counter"](hlo).collectives
@@ -70,6 +71,7 @@ def plan(capsys):
     return run
 
 
+@pytest.mark.long
 def test_the_search_takes_the_next_layout_when_the_compiler_refuses_its_first(plan, monkeypatch):
     estimated_peak = fit.estimated_peak
     monkeypatch.setattr(fit, "estimated_peak", lambda *args: estimated_peak(*args) // 2)

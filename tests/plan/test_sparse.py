@@ -74,7 +74,8 @@ def test_the_compiled_step_sends_each_assignments_row_and_no_more(devices, model
     hlo = compile_for_h100(config, devices).as_text()
     exchanges = re.findall(r"= (\S+) ragged-all-to-all\(", hlo)
     assert exchanges
-    assert not re.search(r"ragged-all-to-all-start|ROOT %ragged-all-to-all", hlo)  # none is asynchronous
+    assert len(re.findall(r' ragged-all-to-all\(.*"is_sync":true', hlo)) == len(exchanges)
+    assert not re.search(r"ragged-all-to-all-start\(|ROOT %ragged-all-to-all", hlo)
     assert not any(":S(" in shape for shape in exchanges)  # nor in a memory of its own
     if trips:
         row, gates = 2 * 128, 3 * 4
