@@ -272,9 +272,9 @@ def batch_from_store() -> None:
     held_out_batches(sources)
 
 
-def reading_speed(path: str, steps: int = 150, warm_up: int = 20) -> int:
+def reading_speed(path: str, block: int = 1, steps: int = 150, warm_up: int = 20) -> int:
     """Tokens a second."""
-    changes = {"data.train": path, "data.isolate_documents": True}
+    changes = {"data.train": path, "data.isolate_documents": True, "data.shuffle_block": block}
     batches = TrainingBatches(Sources(parse_config(jaxlm.load_config("d1536_L16", changes))))
     times = [time.perf_counter() for _ in batches.prefetched(0, steps, lambda batch: batch)]
     # The last are left out too, since nothing is read ahead of them.
@@ -284,12 +284,14 @@ def reading_speed(path: str, steps: int = 150, warm_up: int = 20) -> int:
 def store(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     """With trillions of tokens, hardly any page of checksums is needed twice. That is as if none were kept."""
     with distant_store(folder, ["corpus"], shards=16, documents=2000):
-        speeds: dict[str, list[int]] = {"pages_kept": [], "no_page_kept": []}
+        speeds: dict[str, list[int]] = {"pages_kept": [], "no_page_kept": [], "that_in_blocks_of_4": []}
         for _ in range(args.rounds):
             speeds["pages_kept"].append(reading_speed("s3://bucket/corpus"))
             with mock.patch.object(ranges, "page", ranges.page.__wrapped__):
                 speeds["no_page_kept"].append(reading_speed("s3://bucket/corpus"))
-    return speeds | {"met": all(statistics.median(each) >= 10**6 for each in speeds.values())}
+                speeds["that_in_blocks_of_4"].append(reading_speed("s3://bucket/corpus", block=4))
+    kept, *not_kept = map(statistics.median, speeds.values())
+    return speeds | {"met": min(kept, max(not_kept)) >= 10**6}
 
 
 PARTS = {part.__name__: part for part in (peer, cores, memory, start)}

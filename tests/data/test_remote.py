@@ -133,3 +133,21 @@ def test_the_sources_of_a_mixture_are_opened_side_by_side_and_must_share_a_token
     mixture = tuple(dict(name=name, path=f"{site.url}/{name}") for name in ("many", "words"))
     with pytest.raises(DataError, match="was made by another tokenizer"):
         open_batches("builtin", mixture=mixture, tokenizer=None)
+
+
+def test_a_shuffle_by_blocks_takes_each_sequence_once_an_epoch_and_each_block_by_one_request(site, tmp_path):
+    local = open_batches(tmp_path / "pair", shuffle_block=7)
+    count = len(local.samples["train"])
+    epochs = np.array([local.streams["train"].indices[number] for number in range(2 * count)]).reshape(2, count)
+    assert count % 7 and (np.sort(epochs) == np.arange(count)).all() and (epochs[0] != epochs[1]).mean() > 0.9
+    blocks = epochs[:, : count // 7 * 7].reshape(-1, 7)
+    assert (blocks % 7 == np.arange(7)).all() and (np.diff(blocks) == 1).all()
+
+    remote = open_batches(f"{site.url}/pair", shuffle_block=7)
+    site.served.clear()
+    for step, batch in enumerate(remote.prefetched(0, 14, lambda batch: batch)):
+        np.testing.assert_equal(batch, local.batch(step))
+    assert sum(suffix == ".bin" for suffix, _ in site.served) == 14 * len(batch["inputs"]) / 7
+    np.testing.assert_equal(remote.sample(("train", count - 1)), local.sample(("train", count - 1)))
+    with pytest.raises(ConfigError, match=r"data\.shuffle_block.* does nothing without data\.shuffle"):
+        open_batches(tmp_path / "pair", shuffle_block=7, shuffle=False)

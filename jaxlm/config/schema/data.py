@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.schema.keys import REQUIRED, section, setting
+from jaxlm.config.schema.keys import REQUIRED, Need, section, setting
 from jaxlm.config.schema.objectives import CAUSAL, IMAGES, MASKED, ON_TEXT, RETRIEVAL, SPANS
+
+OWN_SHUFFLE = Need(
+    lambda config: config.data.shuffle and config.data.order == "jaxlm",
+    refusal="does nothing without data.shuffle and data.order=jaxlm",
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,14 @@ class DataConfig:
         256, "Tokens in a sequence. An image has one for each patch, and one more.", low=1, tag="sample_form"
     )
     shuffle: bool = setting(True, "Take the sequences in a fresh random order in each epoch.")
+    shuffle_block: int = setting(
+        1,
+        "This many consecutive sequences stay together in that order, so that a store gets fewer requests.",
+        low=1,
+        below=257,
+        objectives=(CAUSAL,),
+        needs=(OWN_SHUFFLE,),
+    )
     order: Literal["jaxlm", "megatron", "neox"] = setting(
         "jaxlm",
         "Whose shuffling to use. The other two replay that framework's, with an index of the whole run.",

@@ -21,6 +21,7 @@ from jaxlm.data.sampling.examples import Examples, RandomExamples
 from jaxlm.data.sampling.growth import Grown, GrownStream
 from jaxlm.data.sampling.replay import Replay
 from jaxlm.data.sampling.samples import Sample, Samples, Synthetic, Windows
+from jaxlm.data.sampling.shuffle import Ordered, endless_indices
 from jaxlm.data.sampling.sources import Sources
 from jaxlm.data.sampling.usage import usage_of
 
@@ -113,13 +114,10 @@ class TrainingBatches:
         return {name: self.endless(samples) for name, samples in self.samples.items()}
 
     def endless(self, samples: Samples) -> Any:
-        """Epoch after epoch, each in an order of its own that is computed index by index and never stored."""
-        import grain  # takes seconds, so only once the input is known to be good
-
         data = self.config.data
         train = self.config.train
         if isinstance(samples, Grown):
-            return GrownStream(samples, train.seed if data.shuffle else None)
+            return GrownStream(samples, train.seed if data.shuffle else None, data.shuffle_block)
         if data.order != "jaxlm":
             if not isinstance(samples, Windows):
                 raise ConfigError(
@@ -127,13 +125,9 @@ class TrainingBatches:
                 )
             wanted = train.samples or self.schedule.sizes.samples_before(train.steps)
             samples = Replay(samples.corpus, samples.form, train.seed, wanted)
-        dataset = (
-            grain.MapDataset.range(len(samples)) if isinstance(samples, Examples) else grain.MapDataset.source(samples)
-        )
-        if data.shuffle and not isinstance(samples, Replay | Synthetic | RandomExamples):
-            # Grain adds the epoch to the seed. Hashing it keeps seed 1 from repeating the second epoch of seed 0.
-            dataset = dataset.shuffle(int(np.random.SeedSequence(train.seed).generate_state(1)[0]))
-        return dataset.repeat()
+        is_shuffled = data.shuffle and not isinstance(samples, Replay | Synthetic | RandomExamples)
+        indices = endless_indices(len(samples), train.seed if is_shuffled else None, data.shuffle_block)
+        return indices if isinstance(samples, Examples) else Ordered(samples, indices)
 
     def epoch(self, name: str, number: int) -> int:
         """Of that source's sample."""

@@ -9,10 +9,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxlm.data.sampling.packing import PackedConversations
 from jaxlm.data.sampling.samples import Sample, Windows
+from jaxlm.data.sampling.shuffle import endless_indices
 from jaxlm.data.store.corpus import Corpus
 
 
@@ -59,30 +58,21 @@ class Order(NamedTuple):
         return self.since + self.unread + self.size - self.old
 
 
-def endless_indices(count: int, seed: int | Sequence[int] | None) -> Any:
-    import grain
-
-    indices = grain.MapDataset.range(max(count, 1))  # Grain refuses an empty one
-    if seed is not None:
-        indices = indices.shuffle(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-    return indices.repeat()
-
-
 class GrownStream:
     """The source's samples by their number. Up to its first growth they are those of a source that never grows."""
 
-    def __init__(self, samples: Grown, seed: int | None) -> None:
+    def __init__(self, samples: Grown, seed: int | None, block: int) -> None:
         self.samples = samples
         self.orders = [Order(0, 0, 0, 0, samples.firsts[1], None, None)]
-        self.first = endless_indices(samples.firsts[1], seed)
+        self.first = endless_indices(samples.firsts[1], seed, block)
         for number, generation in enumerate(samples.added, 1):
             last = self.orders[-1]
             # An epoch that has just ended is still under way, so that the new samples come before any repeat.
             further = max(-((last.end - generation.since) // last.size), 0)
             unread = last.end + further * last.size - generation.since
             size = samples.firsts[number + 1]
-            rest = endless_indices(unread + size - last.size, None if seed is None else [seed, number, 1])
-            later = endless_indices(size, None if seed is None else [seed, number, 2])
+            rest = endless_indices(unread + size - last.size, None if seed is None else [seed, number, 1], block)
+            later = endless_indices(size, None if seed is None else [seed, number, 2], block)
             self.orders.append(Order(generation.since, last.epoch + further, unread, last.size, size, rest, later))
 
     def generation_at(self, number: int) -> int:

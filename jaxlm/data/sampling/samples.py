@@ -10,6 +10,7 @@ from jaxlm.base.errors import DataError
 from jaxlm.base.log import warn_once
 from jaxlm.base.threads import map_on_threads
 from jaxlm.config.schema import DataConfig
+from jaxlm.data.store.blocks import ReadInBlocks
 from jaxlm.data.store.corpus import Corpus
 
 Sample = dict[str, np.ndarray]
@@ -120,9 +121,10 @@ class Windows:
     """Windows of `seq_len` + 1 tokens that overlap by one, so that each token but the first is a target once."""
 
     def __init__(self, corpus: Corpus, form: Form, keep_remainder: bool) -> None:
-        self.corpus = corpus
         self.form = form
         self.length = form.data.seq_len
+        in_blocks = form.data.shuffle_block > 1 and corpus.is_remote and not keep_remainder  # evaluation skips about
+        self.corpus = ReadInBlocks.of(corpus, form.data.shuffle_block * self.length) if in_blocks else corpus
         whole, remainder = divmod(max(len(corpus) - 1, 0), self.length)
         self.count = whole + bool(remainder and keep_remainder)
 
