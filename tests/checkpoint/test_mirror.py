@@ -52,6 +52,7 @@ def resumes_on_an_empty_disk(url, folder):
     assert [row["loss"] for row in rows(folder / "run")] == [row["loss"] for row in rows(folder / "whole")]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_its_mirror_alone_which_keeps_what_the_run_keeps(tmp_path, capsys):
     resumes_on_an_empty_disk(copy := tmp_path / "a [copy]", tmp_path)
     capsys.readouterr()
@@ -102,6 +103,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_a_mirror_that_is_ahead_or_anothers_is_left_alone_though_it_was_down_at_the_start(tmp_path, monkeypatch):
     jaxlm.train(config(copy := tmp_path / "copy", stop=2), tmp_path / "stale")
     jaxlm.train(config(copy), tmp_path / "later")

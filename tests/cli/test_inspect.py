@@ -21,6 +21,7 @@ def run(tmp_path_factory):
         return folder / "run", jaxlm.get_batch(config, 1)
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_steps_batch_with_sources_and_masks(run, capsys):
     assert run_command(["inspect", f"--workdir={run[0]}", "--step=2", "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)["rows"]

@@ -61,6 +61,7 @@ def test_a_variant_that_makes_its_own_scores_under_the_mask_equals_the_usual_att
     assert_close(own, logits_with(jaxlm.Components(), batch, model=model)[0], 1e-5)
 
 
+@pytest.mark.slow
 def test_generation_caches_each_call_of_a_variant_that_attends_twice():
     def difference(q, k, v, attend):
         return attend(q, k, v) - 0.5 * attend(q[..., :4], k[..., :4], v)

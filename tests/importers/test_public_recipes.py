@@ -69,6 +69,7 @@ def test_a_recipe_imports_as_its_shipped_config(name, shared, tmp_path):
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_the_public_files_agree_with_their_known_values_or_name_the_reason(shared, tmp_path):
     expected, results = json.loads((shared / "configs/expected.json").read_text()), []
     for name, files, flags in public(shared):

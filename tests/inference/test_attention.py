@@ -57,6 +57,7 @@ def assert_inference_equals_training(config, tensor):
 @pytest.mark.parametrize(
     ("name", "tensor"), long_but_for([("latent", 2), ("grouped", 2), ("latent_alibi", 2), ("latent", 1)], 0)
 )
+@pytest.mark.slow
 def test_generation_and_scoring_equal_the_training_path(name, tensor):
     assert_inference_equals_training(parse_config(tiny(model=MODELS[name])), tensor)
 

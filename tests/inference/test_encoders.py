@@ -43,6 +43,7 @@ def test_perfect_logits_give_back_each_answer_and_never_a_span_that_runs_backwar
 
 
 @pytest.mark.usefixtures("two_devices")
+@pytest.mark.slow
 def test_an_index_ranks_by_the_models_scores_and_outlives_its_run(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("jaxlm.objectives.retrieval.index.SEARCHED_AT_ONCE", 4)
     model = dict(layers=1, init_std=0.3, retriever=dict(scale_scores=True))

@@ -15,6 +15,7 @@ from tests.helpers import long_but_for, rows, stored_arrays, tiny
 pytest.importorskip("lm_eval", reason="tasks need the eval extra")
 
 
+@pytest.mark.slow
 def test_tasks_in_a_run_change_nothing_are_tokenized_once_and_equal_the_commands(tmp_path, capsys, monkeypatch):
     folder, names, seen = write_tasks(tmp_path), "choose,cloze,roll,write", []
     encode = ByteTokenizer.encode

@@ -30,6 +30,7 @@ def fetched(port, path):
         return answer.read().decode()
 
 
+@pytest.mark.slow
 def test_tensorboard_reads_one_curve_and_the_time_adds_up_across_a_restart(tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -63,6 +64,7 @@ def test_a_part_that_holds_the_devices_back_is_warned_of(monkeypatch):
     assert [message[:40] for message in said] == ["38% of the training time was evaluation."]
 
 
+@pytest.mark.slow
 def test_statistics_are_those_of_the_dumped_tensors_and_come_only_when_due(tmp_path):
     stats = dict.fromkeys(("weights", "gradients", "updates", "optimizer", "zeros", "routing", "memory"), True)
     model = dict(layers=1, moe=dict(experts=2, top_k=1, capacity_factor=1.0))

@@ -122,6 +122,7 @@ def test_the_plan_counts_the_bytes_of_the_state_that_a_device_holds(factory):
 
 @pytest.mark.oldest_jax
 @pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.slow
 def test_any_state_is_checked_measured_saved_and_restored(tmp_path, offload):
     changes = dict(model=dict(layers=1), train=dict(offload_optimizer=offload), stats=dict(optimizer=True))
     config = with_optimizer(odd_state, **changes)

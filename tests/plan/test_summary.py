@@ -77,6 +77,7 @@ def test_fits_is_judged_against_the_users_memory_share(plan, monkeypatch):
     assert not plan("--config=d1536_L16")["fits"]
 
 
+@pytest.mark.slow
 def test_the_search_ranks_layouts_that_fit_and_its_best_flags_give_its_plan(plan):
     command = ["--config=d2048_L21", "--devices=16", "--config.data.seq_len=32768"]
     searched = plan(*command, "--search")
@@ -88,6 +89,7 @@ def test_the_search_ranks_layouts_that_fit_and_its_best_flags_give_its_plan(plan
     assert plan(*command, *searched.pop("search")[0]["flags"].split()) == searched
 
 
+@pytest.mark.slow
 def test_an_unset_micro_batch_is_the_largest_that_fits(plan):
     command = ["--config=staged_adamw", "--config.train.remat=none"]
     chosen = plan(*command, "--config.train.micro_batch=None")

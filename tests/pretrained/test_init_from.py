@@ -63,6 +63,7 @@ def test_weights_arrive_sharded_and_a_learned_table_grows(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_another_with_a_fresh_optimizer_and_resumes_without_it(corpus, tmp_path):
     jaxlm.train(tiny(data=dict(train=corpus, tokenizer="bytes")), tmp_path / "first")
     changes = dict(data=dict(train=corpus, split="9,1"), checkpoint=dict(extra_steps=(0,)))

@@ -43,6 +43,7 @@ def test_the_bias_follows_the_loads_of_real_rows_after_accepted_updates_alone():
         np.testing.assert_array_equal(skipped.params[BIAS], state.params[BIAS])
 
 
+@pytest.mark.slow
 def test_the_small_sparse_config_learns_and_the_bias_alone_keeps_its_experts_in_balance():
     smaller = {"model.width": 32, "model.layers": 2, "model.moe.experts": 8, "model.moe.mlp_width": 16}
     smaller |= {"model.vocab_size": 259, "model.attention_pattern": "none", "model.qk_norm": False}

@@ -54,6 +54,7 @@ def test_the_scales_follow_a_sequence_worked_by_hand(changes, expected):
 
 @pytest.mark.oldest_jax
 @pytest.mark.parametrize("mesh", [dict(zero=3), pytest.param(dict(pipeline=2, tensor=2), marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_the_scales_are_the_same_under_any_layout_and_outlast_a_skipped_step(mesh):
     batch = random_batch(tiny())
     steps = [batch, batch | {"weights": batch["weights"] * np.nan}]
@@ -66,6 +67,7 @@ def test_the_scales_are_the_same_under_any_layout_and_outlast_a_skipped_step(mes
 
 
 @pytest.mark.usefixtures("two_devices")
+@pytest.mark.slow
 def test_the_scales_are_saved_emulation_is_announced_and_a_run_may_leave_fp8(tmp_path, capsys):
     def config(stop, fp8=True):
         return tiny(

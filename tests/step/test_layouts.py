@@ -60,6 +60,7 @@ def test_a_tied_scanned_recomputed_model_matches_one_device():
 
 
 @pytest.mark.parametrize(("devices", "micro_batch"), [(1, 1), (2, None)])
+@pytest.mark.slow
 def test_rows_of_3_and_60_targets_count_by_token(devices, micro_batch):
     config = tiny(data=dict(seq_len=64), train=dict(global_batch=2), optimizer=OPTIMIZER, model=dict(init_std=0.3))
     batch = random_batch(config) | {"weights": np.float32(np.arange(64) < np.array([[3], [60]]))}

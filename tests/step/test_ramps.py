@@ -67,6 +67,7 @@ def test_a_bad_ramp_is_refused(ramp, message):
 
 
 @pytest.mark.oldest_jax
+@pytest.mark.slow
 def test_a_ramp_takes_the_same_samples_and_computes_only_their_micro_batches_in_one_compile(monkeypatch):
     config = tiny(train=dict(ramp=RAMP, micro_batch=2), mesh=dict(zero=2), optimizer=dict(lr=1e-3, eps=1e-5))
     batches, devices = [jaxlm.get_batch(config, step) for step in range(6)], jax.devices()[:2]

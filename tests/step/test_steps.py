@@ -74,6 +74,7 @@ def test_stages_share_one_compiled_step():
 
 
 @pytest.mark.parametrize("compute", ["float16", "bfloat16"])
+@pytest.mark.slow
 def test_16_bit_training_follows_fp32_and_leaves_unused_rows_finite(compute):
     batch = {name: x % 100 for name, x in random_batch(tiny()).items()}
     state, history = take_steps(tiny(precision=dict(compute=compute)), [batch] * 5, devices=2)

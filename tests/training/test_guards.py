@@ -188,6 +188,7 @@ def test_a_save_among_bad_updates_displaces_no_checkpoint(corpus, tmp_path, corr
     assert [path.name for path in tmp_path.glob("copy/checkpoints/*")] == ["20"]
 
 
+@pytest.mark.slow
 def test_a_crash_after_a_rollback_undoes_neither_a_change_nor_going_back(corpus, tmp_path, spoil, monkeypatch):
     def roll_back_and_die(run, *args, plain=loop.roll_back):
         plain(run, *args)
@@ -205,6 +206,7 @@ def test_a_crash_after_a_rollback_undoes_neither_a_change_nor_going_back(corpus,
     assert events(tmp_path, "rollback") == [("rollback", 10)]
 
 
+@pytest.mark.slow
 def test_each_way_to_stop_saves_and_only_a_met_condition_is_final(corpus, tmp_path):
     def step_after(**stop):
         return jaxlm.train(config(corpus, stop=stop, eval=dict(every=2, batches=1)), tmp_path)["step"]

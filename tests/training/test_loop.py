@@ -64,6 +64,7 @@ def test_the_loop_is_the_public_step_on_the_public_batches(unbroken, corpus):
 
 
 @pytest.mark.oldest_jax
+@pytest.mark.slow
 def test_resuming_in_warm_up_in_decay_and_at_a_stages_edge_changes_no_bit(unbroken, corpus, tmp_path):
     for stop in (1, 3, 5, None):
         assert jaxlm.train(staged(corpus, stop_at=stop), tmp_path)["step"] == (stop or 8)
@@ -72,6 +73,7 @@ def test_resuming_in_warm_up_in_decay_and_at_a_stages_edge_changes_no_bit(unbrok
     np.testing.assert_equal(stored_arrays(tmp_path, 8), stored_arrays(unbroken, 8))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_other_devices_and_layouts(unbroken, corpus, tmp_path, monkeypatch):
     for devices, stop, mesh, scan in ((4, 3, dict(zero=2), False), (2, 6, dict(tensor=2), True), (8, None, {}, False)):
         monkeypatch.setattr(prepare, "all_devices", lambda devices=devices: jax.devices()[:devices])
@@ -131,6 +133,7 @@ def test_a_signal_saves_and_exits_with_75_and_the_same_command_resumes(tmp_path)
     assert [row["step"] for row in rows(tmp_path)] == list(range(1, stopped + 3))
 
 
+@pytest.mark.slow
 def test_a_second_start_compiles_no_step_and_a_trace_holds_the_chosen_steps(tmp_path):
     script = (
         "import jax, sys; from jaxlm.main import run_command;"

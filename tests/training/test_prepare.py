@@ -38,6 +38,7 @@ def micro_batch_after(workdir, **train):
     return json.loads((workdir / "config.json").read_text())["train"]["micro_batch"]
 
 
+@pytest.mark.slow
 def test_the_largest_micro_batch_that_fits_is_kept_on_its_mesh_and_chosen_again_on_another(machine, tmp_path):
     machine(devices=1, room_for=4)
     assert micro_batch_after(tmp_path, stop_at=1) == 4

@@ -86,6 +86,7 @@ def test_new_weights_and_a_new_batch_go_on_from_each_sources_first_unread_sample
     assert rows(run)[-1]["tokens"] == 16 * (6 * 16 + 3 * 8)
 
 
+@pytest.mark.slow
 def test_the_stored_schedule_stays_its_end_included_until_the_new_one_is_asked_for(config, run, capsys):
     jaxlm.train(config({"train.steps": 20, "train.stop_at": 8}), run)
     assert "train.steps was 9 and is now 20" in capsys.readouterr().err
