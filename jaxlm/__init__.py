@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxlm.forward.losses import LossOutput
     from jaxlm.forward.objective import Objective
     from jaxlm.model.user_layers import parameter
+    from jaxlm.monitor.metrics_file import read_metrics
     from jaxlm.objectives.causal_lm.objective import CausalLM
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "make_train_step",
     "parameter",
     "per_token",
+    "read_metrics",
     "train",
 ]
 _MODULES = {  # the rest are in `api`
@@ -47,6 +49,7 @@ _MODULES = {  # the rest are in `api`
     "load_config": "config.load",
     "parameter": "model.user_layers",
     "per_token": "config.components",
+    "read_metrics": "monitor.metrics_file",
 }
 
 

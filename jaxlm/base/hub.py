@@ -7,7 +7,9 @@ from typing import Any
 
 from jaxlm.base.errors import DataError
 from jaxlm.base.hub_repository import MAIN_FILE, repository
+from jaxlm.base.paths import nearest_path
 
+EMA = "ema"  # after a run or a checkpoint, as in `RUN/ema`: the moving average of its weights
 WAYS_TO_NAME = {
     "tokenizer": "bytes, a hub name, a tokenizer.json or its folder",
     "model": "a run folder, a checkpoint, a Hugging Face folder or a hub name",
@@ -18,7 +20,10 @@ def is_local(name: str) -> bool:
     """Whether it is a path, even one that does not exist."""
     repo = name.partition("@")[0]  # a revision may have slashes, as in refs/pr/3
     is_spelt_so = name.startswith(("/", ".", "~")) or name.endswith((".json", "/")) or repo.count("/") > 1
-    return is_spelt_so or Path(name).exists()
+    folder, _, last = name.partition("/")
+    # Any other folder may well share its name with a user of the hub.
+    is_of_run = bool(last) and (folder in ("runs", "checkpoints") or last == EMA) and Path(folder).is_dir()
+    return is_spelt_so or is_of_run or Path(name).exists()
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def find_file(name: str, filename: str, kind: str = "tokenizer") -> Path | None:
         return repository(name).file(filename, kind)
     path = Path(name).expanduser()
     if not path.exists():
-        raise DataError(f"The {kind} {name} does not exist. Give {WAYS_TO_NAME[kind]}.")
+        raise DataError(f"The {kind} {name} does not exist.{nearest_path(path)} Give {WAYS_TO_NAME[kind]}.")
     file = path if path.is_file() and filename == MAIN_FILE[kind] else None
     file = file or (path if path.is_dir() else path.parent) / filename
     return file if file.is_file() else None

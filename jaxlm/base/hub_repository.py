@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from jaxlm.base.errors import DataError, errno_of, is_transient
 from jaxlm.base.log import warn_once
-from jaxlm.base.paths import cache_folder, recall, remember
+from jaxlm.base.paths import cache_folder, nearest_path, recall, remember
 
 MAIN_FILE = {"tokenizer": "tokenizer.json", "model": "config.json"}
 
@@ -33,7 +33,8 @@ class Repository:
                 return None
             is_xets = type(error) in (RuntimeError, OSError) and not errno_of(error)  # or a wrong size
             reason = self.reason(filename, error)
-            raise DataError(f"The {kind} {self.name} cannot be loaded: {reason}.") from (
+            hint = "" if self.commit else nearest_path(Path(self.name))  # it may be a mistyped path
+            raise DataError(f"The {kind} {self.name} cannot be loaded: {reason}.{hint}") from (
                 ConnectionError(error) if is_xets else None
             )
         if file and self.commit is None:
@@ -96,13 +97,15 @@ class Repository:
 
         if isinstance(error, errors.GatedRepoError):
             return "it is gated. Accept its terms on huggingface.co and run `hf auth login`"
-        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-            return "there is no such file, folder or hub name. Check the spelling, or log in if it is private"
         if isinstance(error, errors.RevisionNotFoundError):
             return (
                 f"it has no revision {self.commit or self.revision}. "
                 f"Name a branch, a tag or a commit, as in {self.repo}@REVISION"
             )
+        # A mirror or a proxy refuses a name that it does not know with a bare status.
+        is_refused = self.commit is None and status_of(error) in (401, 403, 404)
+        if is_refused or isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return "there is no such file, folder or hub name. Check the spelling, or log in if it is private"
         if status_of(error):
             answer = f"the hub answered {status_of(error)}"
         elif isinstance(error, errors.LocalEntryNotFoundError):
@@ -110,7 +113,8 @@ class Repository:
         else:
             return f"for {filename} the download failed ({str(error)[:300]})"
         advice = "" if is_transient(error) else ". Check the name, or give a local folder"
-        return f"for {filename} {answer}{advice}"
+        no_path = "" if self.commit else "there is no such file or folder, and "
+        return f"{no_path}for {filename} {answer}{advice}"
 
 
 def status_of(error: Exception) -> int | None:

@@ -1,6 +1,7 @@
 """Where jaxlm keeps what it can make again, and how it writes a file so that nobody sees half of it."""
 
 import contextlib
+import difflib
 import os
 import uuid
 import zlib
@@ -13,6 +14,17 @@ def cache_folder() -> Path:
     if own := os.environ.get("JAXLM_CACHE"):
         return Path(own)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlm"
+
+
+def nearest_path(missing: Path) -> str:
+    """A sentence that mends the first part of the path that does not exist, or nothing if no name there is near."""
+    try:
+        wrong = next((part for part in (missing, *missing.parents) if part.parent.exists()), missing)
+        names = [path.name for path in wrong.parent.iterdir() if path != wrong]
+    except OSError:
+        return ""
+    nearest = difflib.get_close_matches(wrong.name, names, n=1)
+    return f" Did you mean {wrong.parent / nearest[0] / missing.relative_to(wrong)}?" if nearest else ""
 
 
 def sync(path: Path) -> None:

@@ -135,8 +135,8 @@ def again_if_pruned(read: Callable[[], Result]) -> Result:
     return read()
 
 
-def newest_good(workdir: Path, peers: Peers | None = None) -> OpenCheckpoint:
-    """The run's newest checkpoint whose weights are whole. All the processes get the same one."""
+def newest_good(workdir: Path, peers: Peers | None = None, weights_only: bool = True) -> OpenCheckpoint:
+    """The run's newest checkpoint whose weights, or all whose files, are whole. All processes get the same one."""
     peers = peers or Peers()
     folder = workdir / "checkpoints"
 
@@ -144,7 +144,7 @@ def newest_good(workdir: Path, peers: Peers | None = None) -> OpenCheckpoint:
         steps = peers.first(lambda: steps_in(folder))
         for step in reversed(steps):
             try:
-                checkpoint = OpenCheckpoint(folder / str(step), peers)
+                checkpoint = OpenCheckpoint(folder / str(step), peers, weights_only)
                 checkpoint.verify_once()
                 return checkpoint
             except Damaged as error:

@@ -92,7 +92,8 @@ def components_from(args: argparse.Namespace, stored: Mapping[str, Any] | None) 
 
 def model_from(args: argparse.Namespace) -> "SavedModel":
     """`--model`, with its `--tokenizer` and the components of `--config`."""
-    from jaxlm.pretrained.open import find_checkpoint, open_model
+    from jaxlm.checkpoint.finding import find_checkpoint
+    from jaxlm.pretrained.open import open_model
 
     checkpoint = find_checkpoint(args.model) if args.config else None
     stored = checkpoint.manifest["config"] if checkpoint else None

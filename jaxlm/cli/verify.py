@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.base.errors import DataError, RunError
-from jaxlm.checkpoint.integrity import MANIFEST, Damaged, has_optimizer, steps_in
+from jaxlm.base.paths import nearest_path
+from jaxlm.checkpoint.finding import BEST, best_step, is_checkpoint
+from jaxlm.checkpoint.integrity import Damaged, has_optimizer, steps_in
 from jaxlm.checkpoint.reading import OpenCheckpoint, Pruned, again_if_pruned
 
 
@@ -33,9 +35,14 @@ def verdict_on(path: Path) -> dict[str, Any]:
 
 def verdicts(folder: Path) -> Iterator[dict[str, Any]]:
     """A live run may prune meanwhile. What has gone is left out, and the last verdict is on the newest by then."""
-    if (folder / MANIFEST).exists() or (folder / "state").is_dir():
+    if is_checkpoint(folder):
         yield again_if_pruned(lambda: verdict_on(folder))
         return
+    if folder.name == BEST and not folder.exists() and steps_in(folder.parent):
+        yield again_if_pruned(lambda: verdict_on(folder.parent / str(best_step(folder.parent))))
+        return
+    if not folder.exists():
+        raise DataError(f"{folder} does not exist.{nearest_path(folder)}")
     parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
     steps = steps_in(parent)
     if not steps:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jaxlm.base.errors import RunError
+from jaxlm.base.errors import DataError, RunError
+from jaxlm.base.paths import nearest_path
 
 FILE_NAME = "metrics.jsonl"
 FIRST_STRIDE = 2**16  # bytes
@@ -26,6 +27,25 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
 def read_rows(workdir: Path) -> Iterator[dict[str, Any]]:
     with contextlib.suppress(FileNotFoundError), (workdir / FILE_NAME).open("rb") as lines:
         yield from filter(None, map(parse_row, lines))
+
+
+def read_metrics(workdir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The rows of a run's `metrics.jsonl`, in order. The run may be going on, or have been killed."""
+    folder = Path(workdir).expanduser()
+    if not folder.exists():
+        raise DataError(f"The run folder {folder} does not exist.{nearest_path(folder)}")
+    if not any((folder / name).is_file() for name in (FILE_NAME, "run.json")):
+        raise DataError(f"{folder} is not a run folder: it has no {FILE_NAME}. Give one such as runs/quickstart.")
+    return list(read_rows(folder))
+
+
+def latest_metrics(workdir: Path, step: int) -> dict[str, Any]:
+    """The last value of each metric up to `step`, as the run that took that step returned them."""
+    latest: dict[str, Any] = {}
+    for row in read_rows(workdir):
+        if row["step"] <= step and not any(key.partition("/")[0] in ("event", "stats") for key in row):
+            latest.update(row)
+    return {key: math.nan if x is None else x for key, x in latest.items()} | {"step": step}
 
 
 def offset_before(file: BinaryIO, step: int) -> int:

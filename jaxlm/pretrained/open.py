@@ -1,25 +1,11 @@
 """Tells a run from a checkpoint, a Hugging Face folder and a hub name."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from jaxlm.checkpoint.integrity import MANIFEST
-from jaxlm.checkpoint.reading import OpenCheckpoint, newest_good
+from jaxlm.checkpoint.finding import find_checkpoint
 from jaxlm.checkpoint.saved import SavedModel, from_checkpoint
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.components import Components
-
-
-def find_checkpoint(name: str, peers: Peers | None = None) -> OpenCheckpoint | None:
-    """The checkpoint that `name` stands for, unless it is a Hugging Face folder or a hub name."""
-    path = Path(name).expanduser()
-    if (path / MANIFEST).exists() or (path / "state").is_dir():
-        return OpenCheckpoint(path, peers)
-    if path.name == "checkpoints" and (path.parent / "run.json").exists():
-        return newest_good(path.parent, peers)
-    if (path / "run.json").exists() or any(path.glob(f"checkpoints/*/{MANIFEST}")):
-        return newest_good(path, peers)
-    return None
 
 
 def open_model(

@@ -18,6 +18,7 @@ from jaxlm.config.schema import Config
 from jaxlm.data.remote.retries import waiting_unless
 from jaxlm.monitor.clock import Clock
 from jaxlm.monitor.console import show_messages
+from jaxlm.monitor.metrics_file import latest_metrics
 from jaxlm.monitor.signals import StopRequests
 from jaxlm.ops.grouped.check import check_grouped_matmul
 from jaxlm.step.state import TrainState
@@ -175,7 +176,7 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
         is_done = run_state.start >= plan.last_step and run_state.unevaluated != plan.last_step
         if is_done or run_state.history.ended:
             say_nothing_to_do(plan, run_state)
-            outcome = Outcome({"step": run_state.start})
+            outcome = Outcome(latest_metrics(workdir, run_state.start))
             if plan.mirror and run_state.start == max(plan.store.steps()):
                 plan.mirror.start()
         else:

@@ -61,7 +61,7 @@ def test_a_run_resumes_from_its_mirror_alone_which_keeps_what_the_run_keeps(tmp_
     assert found == {"1": "whole, weights only", "6": "whole, weights only", "8": "whole"}
 
     shutil.rmtree(tmp_path / "run/checkpoints/8/state/weights")
-    assert jaxlm.train(config(copy), tmp_path / "run") == {"step": 8}  # mended from the mirror
+    assert jaxlm.train(config(copy), tmp_path / "run")["step"] == 8  # mended from the mirror
     assert run_command(["verify", str(tmp_path / "run")]) == 0
     with pytest.raises(jaxlm.ConfigError, match="holds another run"):
         jaxlm.train(config(copy), tmp_path / "whole")

@@ -175,7 +175,7 @@ def test_a_hooks_stop_saves_and_holds_until_the_hook_changes_or_is_overruled(tmp
     assert train(tmp_path, hook)["step"] == 4
     assert hook.calls == ["start", ("end", 4, 4, 4)]
     assert [(row["event"], row["reason"]) for row in rows(tmp_path, "event")] == [("stop", "four is enough")]
-    assert train(tmp_path, hook) == {"step": 4}
+    assert train(tmp_path, hook)["step"] == 4
     assert "a hook ended it: four is enough" in capsys.readouterr().out
     assert train(tmp_path, StopAtFive(), log_every=1)["step"] == 5
     assert train(tmp_path, StopAtFive(), resume=dict(accept="components"))["step"] == 6

@@ -99,7 +99,7 @@ def test_a_finished_run_another_model_and_other_data_leave_the_folder_as_it_is(u
         return {path: path.stat().st_mtime_ns for path in unbroken.rglob("*") if path.is_file()}
 
     before, wider, moved = files(), staged(corpus), shutil.copy(corpus, tmp_path)
-    assert jaxlm.train(staged(moved), unbroken) == {"step": 8}
+    assert jaxlm.train(staged(moved), unbroken)["step"] == 8
     wider.model.width = 64
     with pytest.raises(jaxlm.ConfigError, match=r"model.width was 32 and is now 64.*--workdir"):
         jaxlm.train(wider, unbroken)
