@@ -21,6 +21,7 @@ from jaxlm.data.sampling.usage import usage_of
 from jaxlm.forward.build import architecture_of, specs_of
 from jaxlm.ops.attention.kernels import choose_kernel, cudnn_obstacle
 from jaxlm.optim.groups import trainable_names
+from jaxlm.optim.rates import first_and_last_rates, schedule_warnings
 from jaxlm.plan.collectives import count_collectives
 from jaxlm.plan.compile import CompiledStep, architecture, compile_step
 from jaxlm.plan.fit import CompiledPeak, advice, fits, search, smaller_micro_batches, with_micro_batch
@@ -142,6 +143,7 @@ def summarise(
         "flops_per_token": flops_per_token(config),
         "attention": attention_paths(config, hardware),
         "steps": config.train.steps,
+        "rates": first_and_last_rates(config),
         "tokens": samples(config) * config.data.seq_len,
         "sources": source_usage(config),
         "devices": devices,
@@ -161,7 +163,7 @@ def summarise(
         "memory_bytes_by_formula": estimated_peak(config, hardware),
         "memory_limit_bytes": hardware.usable_bytes,
         "estimate": estimate(config, hardware),
-        "warnings": speed_warnings(config, hardware),
+        "warnings": [*schedule_warnings(config), *speed_warnings(config, hardware)],
         "config": as_dict(config),
     }
     if compiled:

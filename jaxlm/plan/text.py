@@ -16,6 +16,11 @@ def attention_row(path: dict[str, Any]) -> tuple[str, str]:
     return f"  {window}", f"{path['kernel']} in layers {as_ranges(path['layers'])}{reason}"
 
 
+def rate_row(stage: dict[str, Any]) -> tuple[str, str]:
+    rates = "learning rate {first_lr:.4g} at step {first_step:,}, and {last_lr:.4g} at step {last_step:,}"
+    return f"  {stage['name']}", rates.format(**stage)
+
+
 def as_ranges(numbers: list[int]) -> str:
     """As in `0-4, 6`."""
     firsts = [number for number in numbers if number - 1 not in numbers]
@@ -42,6 +47,7 @@ def as_text(plan: dict[str, Any]) -> str:
         ("Attention", "the kernel of each layer" if plan["attention"] else "none"),
         *map(attention_row, plan["attention"]),
         ("Steps", f"{plan['steps']:,}"),
+        *map(rate_row, plan["rates"]),
         ("Tokens", f"{plan['tokens']:,}"),
         *((f"  {usage['name']}", describe(usage)) for usage in plan["sources"]),
         ("Devices", f"{plan['devices']} {plan['hardware']}: {layout}"),

@@ -14,6 +14,7 @@ from jaxlm.monitor.recorder import Recorder
 from jaxlm.monitor.services import tracker_makers
 from jaxlm.monitor.trackers import Trackers
 from jaxlm.ops.grouped.kernels import describe_grouped_matmul
+from jaxlm.optim.rates import schedule_warnings
 from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
@@ -51,7 +52,7 @@ def introduce(plan: RunPlan, run_state: RunState) -> None:
         log.info("checkpoint.every is 0, so the run's end is not saved.")
     if is_dropless(config.model):
         log.info(describe_grouped_matmul(config, plan.hardware.platform, plan.hardware.capability))
-    for warning in speed_warnings(config, plan.hardware):
+    for warning in [*schedule_warnings(config, run_state.start), *speed_warnings(config, plan.hardware)]:
         log.warning(warning)
     log.info(f"Compiling for {len(plan.devices)} {plan.hardware.name}: {describe_mesh(config.mesh)}.")
 

@@ -84,11 +84,13 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     if checkpoint and chooses_micro_batch:
         config = keep_micro_batch(config, checkpoint, hardware)
     asked = with_micro_batch(config, hardware)
-    changes = Changes(checkpoint, asked, workdir) if checkpoint else None
+    changes = Changes(checkpoint, asked, workdir, recovery.steps()) if checkpoint else None
     component_changes = ComponentChanges(changes, components) if changes else None
     if component_changes:
         component_changes.check_keys()
     config = changes.config_to_follow() if changes else asked
+    if changes:
+        changes.check_rates(config)
     step_plan = StepPlan(config, devices)
     if component_changes:
         component_changes.check(store, step_plan)

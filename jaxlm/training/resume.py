@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.errors import ConfigError, DataError, some
 from jaxlm.checkpoint.history import History
 from jaxlm.checkpoint.integrity import Manifest
 from jaxlm.checkpoint.retention import no_longer_named
@@ -21,6 +21,7 @@ from jaxlm.config.sources import key_of, training_sources
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.generations import Generations
 from jaxlm.data.sampling.sources import Sources
+from jaxlm.training.resume_schedule import has_decayed, rate_jump, refuse_longer_run, wasted_steps
 
 MOST_KEYS_NAMED = 12
 
@@ -30,10 +31,11 @@ log = logging.getLogger("jaxlm")
 class Changes:
     """Between the config that the checkpoint's run was given, and the one given now."""
 
-    def __init__(self, stored: Manifest, config: Config, workdir: Path) -> None:
+    def __init__(self, stored: Manifest, config: Config, workdir: Path, saved: Sequence[int] = ()) -> None:
         self.stored = stored
         self.config = config
         self.workdir = workdir
+        self.saved = saved  # the steps that have a checkpoint
         self.step = stored["step"]
         self.before = parse_config(stored["asked"])
         self.in_force = parse_config(stored["config"])  # an earlier resume may have kept another schedule
@@ -163,6 +165,17 @@ class Changes:
         stages = begun + config.stages[len(begun) :]
         return resolve(replace(config, optimizer=optimizer, schedule=schedule, stages=stages, train=train))
 
+    def check_rates(self, followed: Config) -> None:
+        reason = wasted_steps(self.in_force, followed, self.step)
+        if reason and self.config.resume.schedule != "stored":
+            raise refuse_longer_run(reason, self.in_force, self.config, self.workdir)
+
+    def checkpoints_to_keep(self, followed: Config) -> list[int]:
+        """A run that goes on after its decay keeps what it had: the finished model, and those to branch from."""
+        if not (has_decayed(self.in_force, self.step) and followed.train.steps > self.step):
+            return []
+        return sorted(step for step in self.saved if step <= self.step)
+
     def find_added_shards(self, sources: Sources, counts_epochs: bool) -> Generations:
         """Splits the sources into the generations that the checkpoint knows, and one more for any new shards."""
         history = History(**self.stored["history"])
@@ -245,6 +258,7 @@ class Changes:
             batches.follow(history.detours)
         history.extra_tokens += self.samples_so_far(self.in_force) * self.in_force.data.seq_len
         history.extra_tokens -= self.samples_so_far(batches.config) * batches.config.data.seq_len
+        history.pinned = [*history.pinned, *self.checkpoints_to_keep(batches.config)]
         self.bring_up_to_date(history)
         return history
 
@@ -257,6 +271,10 @@ class Changes:
         unnamed = no_longer_named(self.before.checkpoint, self.config.checkpoint, self.step)
         history.pinned = sorted({*history.pinned, *unnamed})
 
+    def rate_warnings(self, followed: Config) -> list[str]:
+        jump = rate_jump(self.in_force, followed, self.step)
+        return [jump] if jump else []
+
     def announce(self, followed: Config) -> None:
         for key, kind in self.kinds.items():
             if kind != "silent":
@@ -268,3 +286,8 @@ class Changes:
             end = schedule.decay_until
             floor = f", which reaches {schedule.min_lr:g} at {end:,} {schedule.unit}" if end else ""
             log.warning(f"The stored schedule stays{floor}. For the config's, add --config.resume.schedule=new.")
+        for warning in self.rate_warnings(followed):
+            log.warning(warning)
+        kept = self.checkpoints_to_keep(followed)
+        if kept:
+            log.info(f"The run had finished its decay, so the checkpoints of the steps {some(map(str, kept))} stay.")

@@ -69,3 +69,43 @@ def test_a_changed_custom_key_alters_the_training(accepted):
     with pytest.raises(ConfigError, match=r"custom\.weight was 0\.1 and is now 0\.2.*accept=custom\.weight"):
         changes(before, tiny(custom=dict(weight=0.2))).check()
     changes(before, tiny(custom=dict(weight=0.2), resume=dict(accept=accepted))).check()
+
+
+def longer(schedule, before=50, resume=None):
+    """At step 50, the length is raised to 100."""
+    found = changes(
+        tiny(schedule=schedule, train=dict(steps=before)),
+        tiny(schedule=schedule, train=dict(steps=100), resume=dict(schedule=resume)),
+    )
+    found.check()
+    followed = found.config_to_follow()
+    found.check_rates(followed)
+    return found.rate_warnings(followed)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "before", "resume"),
+    [
+        (dict(kind="wsd"), 50, None),
+        (dict(kind="wsd", min_lr=1e-3), 50, None),
+        (dict(kind="wsd"), 80, None),
+        (dict(kind="cosine"), 50, None),
+        (dict(kind="linear", min_lr=1e-8, unit="samples"), 50, None),
+        (dict(kind="inverse_sqrt", decay_until=50), 50, None),
+        (dict(kind="wsd", decay_until=50), 50, "new"),
+    ],
+)
+def test_a_longer_run_does_not_train_on_after_its_decay(schedule, before, resume):
+    with pytest.raises(ConfigError, match=rf"(?s)steps {before + 1} to 100 would train .*branch_from.*schedule=new"):
+        longer(schedule, before, resume)
+
+
+def test_a_longer_run_goes_on_at_a_rate_that_trains_or_at_the_users_word():
+    assert longer(dict(kind="constant")) == []
+    assert longer(dict(kind="cosine", min_lr=1e-3)) == []
+    assert longer(dict(kind="wsd"), resume="stored") == []
+
+
+def test_a_jump_in_the_rate_is_announced():
+    assert longer(dict(kind="wsd"), resume="new") == ["At step 51 the learning rate jumps from 0 to 0.01."]
+    assert longer(dict(kind="wsd"), before=80, resume="new") == []  # neither had begun to decay
