@@ -16,7 +16,7 @@ from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.sources import open_sources
 from jaxlm.parallel.mesh import batch_sharding
 from jaxlm.plan.hardware import hardware_of
-from jaxlm.step.compile import compile_train_step, compiled_memory
+from jaxlm.step.compile import compile_train_step, compiled_memory, with_hyperparameters
 from jaxlm.step.state import StepPlan, TrainState
 
 BATCHES = 12
@@ -53,6 +53,7 @@ class BareStep:
         self.batches = jax.device_put(list(batches or first_batches(config)), batch_sharding(self.plan.mesh))
         began = time.monotonic()
         self.compiled = compile_train_step(self.plan, self.batches[0].keys())
+        self.step = with_hyperparameters(self.plan, self.compiled)
         print(f"Compiled in {time.monotonic() - began:.0f} s.")
         self.peak_bytes = sum(compiled_memory(self.compiled).values())
         self.fits = self.peak_bytes <= hardware_of(devices).usable_bytes
@@ -65,7 +66,7 @@ class BareStep:
         jax.block_until_ready(state)
         began = time.perf_counter()
         for number in range(len(self.history), len(self.history) + steps):
-            state, of_step = self.compiled(state, self.batches[number % len(self.batches)])
+            state, of_step = self.step(state, self.batches[number % len(self.batches)])
             metrics.append(of_step)
         jax.block_until_ready((state, metrics))
         seconds = time.perf_counter() - began

@@ -10,7 +10,8 @@ import optax
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.schema import Config, Group
 from jaxlm.model.params import ParamSpec, Specs, mup_ratio
-from jaxlm.optim.schedule import Progress, decay_schedule, group_schedule
+from jaxlm.optim.hyperparameters import Hyperparameters, RateGroup
+from jaxlm.optim.schedule import Progress, decay_schedule, rate_schedule
 
 Mask = dict[str, bool]
 Setting = TypeVar("Setting", bound=Hashable)
@@ -98,6 +99,7 @@ class ParamGroups:
     specs: Specs
     multipliers: Mapping[str, Multipliers]
     progress: Progress
+    hyperparameters: Hyperparameters
 
     def mask(self, is_chosen: Callable[[ParamSpec], bool]) -> Mask:
         return {name: is_chosen(spec) for name, spec in self.specs.items()}
@@ -107,7 +109,7 @@ class ParamGroups:
         return {name: may_decay[name] and x.decay > 0 for name, x in self.multipliers.items()}
 
     def add_decayed_weights(self, mask: Mask) -> optax.GradientTransformation:
-        weight_decay = decay_schedule(self.config)(self.progress.step)
+        weight_decay = decay_schedule(self.config, self.hyperparameters.decays)(self.progress.step)
 
         def add_decay(multiplier: float) -> optax.GradientTransformation:
             return optax.add_decayed_weights(weight_decay * multiplier, mask)
@@ -118,20 +120,17 @@ class ParamGroups:
         self, learning_rate: optax.Schedule, at_adam_lr: Mask | None = None
     ) -> optax.GradientTransformation:
         """The weights in `at_adam_lr` peak at `optimizer.adam_lr`, if that is set."""
-        optimizer = self.config.optimizer
+        apart = at_adam_lr if at_adam_lr and self.config.optimizer.adam_lr is not None else {}
 
-        def rate_and_floor(name: str, x: Multipliers) -> tuple[float, float | None]:
-            if at_adam_lr and at_adam_lr[name] and optimizer.adam_lr is not None:
-                return x.rate * (optimizer.adam_lr / optimizer.lr), x.min_lr
-            return x.rate, x.min_lr
-
-        def scale(setting: tuple[float, float | None]) -> optax.GradientTransformation:
-            multiplier, min_lr = setting
-            if min_lr is None:
+        def scale(group: RateGroup) -> optax.GradientTransformation:
+            if group.min_lr is None:
+                multiplier = self.hyperparameters.multipliers[repr(group)]
                 return optax.scale_by_learning_rate(lambda count: learning_rate(count) * multiplier)
-            return optax.scale_by_learning_rate(self.progress.adjust(group_schedule(self.config, multiplier, min_lr)))
+            own_schedule = rate_schedule(self.config, self.hyperparameters.own_rates[repr(group)])
+            return optax.scale_by_learning_rate(self.progress.adjust(own_schedule))
 
-        return partition_by({name: rate_and_floor(name, x) for name, x in self.multipliers.items()}, scale)
+        groups = {name: RateGroup(x.rate, x.min_lr, apart.get(name, False)) for name, x in self.multipliers.items()}
+        return partition_by(groups, scale)
 
     def scale_by_lr_multiplier(self) -> optax.GradientTransformation:
         """For updates that already have the learning rate in them."""

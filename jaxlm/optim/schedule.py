@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,20 +37,38 @@ class Progress(NamedTuple):
     skipped: ArrayLike = 0  # those of them whose update the guards threw away
     rate_factor: ArrayLike = 1.0  # what the guards have cut the learning rate to
 
-    def adjust(self, schedule: Schedule) -> Schedule:
+    def adjust(self, schedule: Schedule, configured: Schedule | None = None) -> Schedule:
         """The schedule as an optax transform must see it.
 
         A transform's count is thrown away with a skipped update, while the data moves on, so the skipped steps are
-        added back. A plain number is no such count: it asks for the configured rate at that step.
+        added back. A plain number is no such count: it asks for the configured rate at that step. That comes from
+        `configured`, if the numbers of `schedule` are traced.
         """
 
         def learning_rate(count: ArrayLike) -> Array:
             if isinstance(count, jax.Array):
                 return schedule(count + self.skipped) * self.rate_factor
             with jax.ensure_compile_time_eval():
-                return schedule(count)
+                return (configured or schedule)(count)
 
         return learning_rate
+
+
+class Rates(NamedTuple):
+    """The levels of one stage's learning rate. The differences are taken before anything is rounded to fp32."""
+
+    first: ArrayLike
+    rise: ArrayLike
+    peak: ArrayLike
+    fall: ArrayLike
+    floor: ArrayLike
+
+
+class Decays(NamedTuple):
+    """The levels of one stage's weight decay."""
+
+    floor: ArrayLike
+    fall: ArrayLike | None  # None: it is constant
 
 
 class Position(NamedTuple):
@@ -92,7 +109,46 @@ def position_in(config: Config, phase: Phase, step: Array) -> Position:
     return Position(taken, float(warmup), SHAPES[schedule.kind](ahead))
 
 
-def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
+def rates_of(phase: Phase, peak: float, floor: float) -> Rates:
+    first = phase.schedule.warmup_from
+    rates = Rates(first, peak - first, peak, peak - floor, floor)
+    if phase.schedule.kind == "constant":  # added in the step, it would change how the warm-up's own sum is rounded
+        return rates._replace(peak=float(np.float32(floor) + np.float32(peak - floor)))
+    return rates
+
+
+def stage_rates(config: Config) -> tuple[Rates, ...]:
+    return tuple(rates_of(phase, phase.lr, phase.schedule.min_lr) for phase in phases(config))
+
+
+def group_rates(config: Config, multiplier: float, min_lr: float) -> tuple[Rates, ...]:
+    """For a group with a floor of its own."""
+    return tuple(rates_of(phase, phase.lr * multiplier, min_lr) for phase in phases(config))
+
+
+def stage_decays(config: Config) -> tuple[Decays, ...]:
+    floor = config.schedule.min_weight_decay
+    peaks = [phase.weight_decay for phase in phases(config)]
+    return tuple(Decays(peak, None) if floor is None else Decays(floor, peak - floor) for peak in peaks)
+
+
+@functools.cache
+def xla_joins_constant_factors() -> bool:
+    """Whether this version, on this kind of device, computes `3 * (x / 7)` as `(3 / 7) * x`."""
+    probe = jax.jit(lambda x: 3 * (x / 7)).lower(jax.ShapeDtypeStruct((), jnp.float32))
+    return (probe.compile().as_text() or "").count(" multiply(") == 1
+
+
+def warmup_rate(shape: str, rates: Rates, taken: Array, warmup: float) -> Array:
+    done = taken if shape == "linear" else jnp.log1p(taken)
+    whole = max(warmup, 1) if shape == "linear" else np.log(max(warmup, 2))
+    # A rate must have the same bits whether its levels are a step's arguments or its constants.
+    if isinstance(rates.rise, jax.Array) and xla_joins_constant_factors():
+        return rates.first + (rates.rise / whole) * done
+    return rates.first + rates.rise * (done / whole)
+
+
+def phase_rate(config: Config, phase: Phase, rates: Rates, step: Array) -> Array:
     schedule = phase.schedule
     taken, warmup, factor = position_in(config, phase, step)
     if schedule.kind == "inverse_sqrt":
@@ -101,41 +157,34 @@ def phase_rate(config: Config, phase: Phase, step: Array) -> Array:
     elif schedule.exponent != 1:
         factor = factor**schedule.exponent
     if schedule.kind in ("inverse_sqrt", "linear_floored"):
-        decayed = jnp.maximum(phase.lr * factor, schedule.min_lr)
+        decayed = jnp.maximum(rates.peak * factor, rates.floor)
+    elif schedule.kind == "constant":
+        decayed = rates.peak * factor
     else:
-        decayed = schedule.min_lr + (phase.lr - schedule.min_lr) * factor
-    risen = taken / max(warmup, 1) if schedule.warmup_shape == "linear" else jnp.log1p(taken) / np.log(max(warmup, 2))
-    return jnp.where(taken < warmup, schedule.warmup_from + (phase.lr - schedule.warmup_from) * risen, decayed)
+        decayed = rates.floor + rates.fall * factor
+    return jnp.where(taken < warmup, warmup_rate(schedule.warmup_shape, rates, taken, warmup), decayed)
 
 
-def phase_decay(config: Config, phase: Phase, step: Array) -> ArrayLike:
-    floor = phase.schedule.min_weight_decay
-    if floor is None:
-        return phase.weight_decay
+def phase_decay(config: Config, phase: Phase, decays: Decays, step: Array) -> ArrayLike:
+    if decays.fall is None:
+        return decays.floor
     factor = position_in(config, phase, step).decay_factor ** phase.schedule.weight_decay_exponent
-    return floor + (phase.weight_decay - floor) * factor
+    return decays.floor + decays.fall * factor
 
 
-def join_phases(config: Config, parts: Sequence[Phase], value: Callable[[Config, Phase, Array], ArrayLike]) -> Schedule:
+def join_phases(config: Config, levels: Sequence[Any], value: Callable[..., ArrayLike]) -> Schedule:
+    parts = phases(config)
     joined = optax.join_schedules(
-        schedules=[functools.partial(value, config, phase) for phase in parts],
+        schedules=[functools.partial(value, config, phase, own) for phase, own in zip(parts, levels, strict=True)],
         boundaries=[phase.start for phase in parts[1:]],
     )
     return lambda step: jnp.asarray(joined(jnp.asarray(step)), jnp.float32)
 
 
-def rate_schedule(config: Config) -> Schedule:
-    return join_phases(config, phases(config), phase_rate)
+def rate_schedule(config: Config, rates: Sequence[Rates] | None = None) -> Schedule:
+    """The config gives its shape, and its levels too unless `rates` do."""
+    return join_phases(config, rates or stage_rates(config), phase_rate)
 
 
-def decay_schedule(config: Config) -> Schedule:
-    return join_phases(config, phases(config), phase_decay)
-
-
-def group_schedule(config: Config, multiplier: float, min_lr: float) -> Schedule:
-    """For a group with a floor of its own."""
-    own = [
-        replace(phase, lr=phase.lr * multiplier, schedule=replace(phase.schedule, min_lr=min_lr))
-        for phase in phases(config)
-    ]
-    return join_phases(config, own, phase_rate)
+def decay_schedule(config: Config, decays: Sequence[Decays] | None = None) -> Schedule:
+    return join_phases(config, decays or stage_decays(config), phase_decay)

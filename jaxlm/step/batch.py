@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxlm.base.errors import DataError
 from jaxlm.config import layouts
@@ -15,10 +16,12 @@ from jaxlm.parallel.axes import REPLICA_AXES
 from jaxlm.step.state import StepPlan
 
 
-def prepare_batch(plan: StepPlan, batch: Batch, scale: Array | float, step: Array | None = None) -> tuple[Batch, Array]:
+def prepare_batch(
+    plan: StepPlan, batch: Batch, scale: Array | float, step: Array | None = None, seed: ArrayLike = 0
+) -> tuple[Batch, Array]:
     """The batch with what makes its weights add up to `scale`, and their sum. Sums over any split then give the mean.
 
-    For a training `step`, each row also gets the seed of its dropout.
+    For a training `step`, each row also gets the seed of its dropout, which follows from the run's `seed`.
     """
     config = plan.config
     batch = plan.model.objective.check_batch(batch)
@@ -30,7 +33,7 @@ def prepare_batch(plan: StepPlan, batch: Batch, scale: Array | float, step: Arra
     batch[ROW_WEIGHTS] = jnp.where(jnp.isnan(total), jnp.nan, is_real * scale / jnp.maximum(is_real.sum(), 1))
     draws = config.model.moe.overflow == "uniform" or any(getattr(config.model, key) for key in DROPOUT_KEYS)
     if step is not None and draws:
-        batch[DROPOUT_SEED] = fold(fold(fold(jnp.uint32(config.train.seed), 0), step), jnp.arange(rows))
+        batch[DROPOUT_SEED] = fold(fold(fold(jnp.uint32(seed), 0), step), jnp.arange(rows))
     if is_ramped(config.train):  # deal the rows out in turn, so that the first rows fill the first micro-batches
         replicas = layouts.replicas(config.mesh)
         batch = {

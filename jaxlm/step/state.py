@@ -1,6 +1,6 @@
 """The training state, and the fixed parts that every step is made from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jaxlm.optim.state import OptimizerState, is_offloadable, mirrored_weight
 from jaxlm.parallel.mesh import compute_capability, make_mesh, on_host, replicated, target_platform
 from jaxlm.step.fp8_scales import Scaling, init_scaling
 from jaxlm.step.layout import Layout
+from jaxlm.step.sharing import shared
 
 
 class TrainState(struct.PyTreeNode):
@@ -85,9 +86,13 @@ class StepPlan:
     def state_shardings(self) -> TrainState:
         return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
 
+    @shared
+    def jit_state_around(self) -> Callable[..., TrainState]:
+        return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)
+
     def init_state(self, params: Params | None = None) -> TrainState:
         """Around the parameters given. The rest are drawn."""
         given = params or {}
         fresh = {name: spec for name, spec in self.specs.items() if name not in given}
         params = given | first_values(self.config, fresh, self.layout.stored)
-        return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)(params)
+        return self.jit_state_around()(params)

@@ -11,6 +11,7 @@ from jaxlm.config.moe import sparse_blocks
 from jaxlm.config.schema import ModelConfig
 from jaxlm.forward.losses import Batch, Mean
 from jaxlm.ops.routing import Routing
+from jaxlm.optim.hyperparameters import Hyperparameters
 from jaxlm.optim.loss_scale import current_scale
 from jaxlm.step.accumulation import batch_gradients, batch_loss
 from jaxlm.step.batch import prepare_batch
@@ -20,15 +21,27 @@ from jaxlm.step.update import apply_gradients
 
 Metrics = dict[str, Any]
 TrainStep = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+SharedTrainStep = Callable[[TrainState, Batch, Hyperparameters], tuple[TrainState, Metrics]]
 EvalStep = Callable[[TrainState, Batch], Metrics]
 
 
 def make_train_step(plan: StepPlan) -> TrainStep:
-    config = plan.config
+    """With the config's own hyperparameters."""
+    step = make_shared_train_step(plan)
 
     def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        return step(state, batch, plan.optimizer.hyperparameters)
+
+    return train_step
+
+
+def make_shared_train_step(plan: StepPlan) -> SharedTrainStep:
+    """It serves any config that differs from the plan's only in its hyperparameters."""
+    config = plan.config
+
+    def train_step(state: TrainState, batch: Batch, hyperparameters: Hyperparameters) -> tuple[TrainState, Metrics]:
         scale = current_scale(config.precision, state.scaler)
-        batch, weight = prepare_batch(plan, batch, scale, state.step)
+        batch, weight = prepare_batch(plan, batch, scale, state.step, hyperparameters.seed)
         means, grads = batch_gradients(plan, plan.inputs_of(state), batch)
         fp8_maxima = jnp.array([grads.pop(name) for name in plan.layout.fp8_scales])
         expert_loads = means.routing.loads if means.routing else None  # counts, which have no loss scale in them
@@ -37,6 +50,7 @@ def make_train_step(plan: StepPlan) -> TrainStep:
             plan,
             state,
             grads,
+            hyperparameters,
             loss=means.loss.value,
             total_loss=means.minimised,
             has_targets=weight != 0,

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxlm.model.params import Params
 from jaxlm.optim.guards import for_step, judge
+from jaxlm.optim.hyperparameters import Hyperparameters
 from jaxlm.optim.loss_scale import can_back_off, current_scale, update_scaler
 from jaxlm.optim.schedule import rate_schedule
 from jaxlm.step.balance import rebalanced
@@ -20,6 +21,7 @@ def apply_gradients(
     plan: StepPlan,
     state: TrainState,
     grads: Params,
+    hyperparameters: Hyperparameters,
     *,
     loss: Array,
     total_loss: Array,
@@ -45,7 +47,13 @@ def apply_gradients(
     weights = {name: state.params[name] for name in plan.optimizer.specs}
     with jax.named_scope("optimizer"):
         updates, new_opt_state = plan.optimizer.update(
-            grads, opt_state, weights, step=state.step, rate_factor=rate_factor, loss=total_loss
+            grads,
+            opt_state,
+            weights,
+            step=state.step,
+            rate_factor=rate_factor,
+            loss=total_loss,
+            hyperparameters=hyperparameters,
         )
         new_weights = optax.apply_updates(weights, updates)
     if expert_loads is not None:
@@ -67,7 +75,7 @@ def apply_gradients(
         fp8=optax.tree.where(accepted, new_fp8, state.fp8),
     )
     metrics = {
-        "lr": rate_schedule(config)(state.step) * rate_factor,
+        "lr": rate_schedule(config, hyperparameters.rates)(state.step) * rate_factor,
         "grad_norm": grad_norm,
         "param_norm": optax.tree.norm(new_state.params),
         "loss_scale": current_scale(config.precision, state.scaler),

@@ -22,6 +22,7 @@ from jaxlm.monitor.metrics_file import latest_metrics
 from jaxlm.monitor.signals import StopRequests
 from jaxlm.ops.grouped.check import check_grouped_matmul
 from jaxlm.step.state import TrainState
+from jaxlm.step.steps import TrainStep
 from jaxlm.training.announce import introduce, make_recorder, report_start, say_nothing_to_do, sum_up
 from jaxlm.training.first_state import first_state
 from jaxlm.training.hooks.base import Hook, LoopContext, RollbackNeeded
@@ -43,7 +44,7 @@ class Outcome(NamedTuple):
     hook_failure: str | None = None
 
 
-def take_steps(context: LoopContext, train_step: jax.stages.Compiled, hooks: Sequence[Hook]) -> tuple[int, TrainState]:
+def take_steps(context: LoopContext, train_step: TrainStep, hooks: Sequence[Hook]) -> tuple[int, TrainState]:
     """Trains from the run's checkpoint to its last step or a stop, and returns that step and its state."""
     plan = context.plan
     run_state = context.run_state
@@ -79,7 +80,7 @@ def take_steps(context: LoopContext, train_step: jax.stages.Compiled, hooks: Seq
 
 
 def take_steps_with_rollbacks(
-    context: LoopContext, train_step: jax.stages.Compiled, hooks: Sequence[Hook]
+    context: LoopContext, train_step: TrainStep, hooks: Sequence[Hook]
 ) -> tuple[int, TrainState]:
     while True:
         try:
@@ -91,7 +92,7 @@ def take_steps_with_rollbacks(
         roll_back(context.plan, context.run_state, fault, context.recorder)
 
 
-def train_to_the_end(context: LoopContext, train_step: jax.stages.Compiled, watchdog: Watchdog) -> Outcome:
+def train_to_the_end(context: LoopContext, train_step: TrainStep, watchdog: Watchdog) -> Outcome:
     plan = context.plan
     with watchdog.strict():
         report_start(plan, context.run_state.start, context.recorder)

@@ -36,10 +36,11 @@ from jaxlm.data.sampling.sources import Sources, open_sources
 from jaxlm.parallel.mesh import HostRows
 from jaxlm.plan.fit import can_step_while_saving, compile_to_fit, may_fit, micro_batches, require_fit, with_micro_batch
 from jaxlm.plan.hardware import Hardware, hardware_of
-from jaxlm.step.compile import compiled_memory
+from jaxlm.step.compile import compiled_memory, with_hyperparameters
 from jaxlm.step.component_checks import check_components
 from jaxlm.step.state import StepPlan
 from jaxlm.step.stats import check_dump
+from jaxlm.step.steps import TrainStep
 from jaxlm.training.records import write_run_record
 from jaxlm.training.resume import Changes
 from jaxlm.training.resume_components import ComponentChanges
@@ -148,7 +149,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     return plan, run_state
 
 
-def compile_step(plan: RunPlan, run_state: RunState) -> tuple[RunPlan, jax.stages.Compiled]:
+def compile_step(plan: RunPlan, run_state: RunState) -> tuple[RunPlan, TrainStep]:
     """Compiles the train step. The plan that it returns has the micro-batch that the compiler found room for."""
     step_plan, train_step = compile_to_fit(
         plan.step_plan, plan.hardware, plan.chooses_micro_batch, plan.first_batch.keys(), plan.peers
@@ -164,7 +165,7 @@ def compile_step(plan: RunPlan, run_state: RunState) -> tuple[RunPlan, jax.stage
         f"Micro-batch {final.config.train.micro_batch}{chosen}; "
         f"gradient accumulation steps: {accumulation_steps(final.config)}."
     )
-    return final, train_step
+    return final, with_hyperparameters(step_plan, train_step)
 
 
 def check_hosts(config: Config, devices: Sequence[jax.Device], peers: Peers) -> None:
