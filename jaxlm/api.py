@@ -33,7 +33,7 @@ Devices = Sequence[jax.Device] | None
 def _complete(config: ConfigDict, components: Components | None) -> Config:
     parsed = parse_config(config, components)
     if parsed.train.init_from:
-        from jaxlm.pretrained.init_from import with_source
+        from jaxlm.pretrained.source_settings import with_source
 
         parsed = with_source(parsed)
     return complete_config(parsed)

@@ -10,9 +10,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jaxlm.base.errors import DataError
-from jaxlm.checkpoint.integrity import (
-    WEIGHTS,
-)
+from jaxlm.checkpoint.integrity import WEIGHTS, checksum
 from jaxlm.checkpoint.names import PARAMS
 from jaxlm.checkpoint.orbax_errors import hide_repeated_failures, reason_for
 from jaxlm.checkpoint.reading import OpenCheckpoint, Pruned
@@ -44,6 +42,10 @@ class StoredWeights:
                 if self.checkpoint.is_replaced():  # NFS keeps no file open for another host
                     raise Pruned(self.checkpoint.path) from error
                 raise unreadable(self.checkpoint.path, error) from error
+
+    def fingerprint(self) -> str:
+        files = self.checkpoint.manifest["files"]
+        return checksum({name: digest for name, digest in files.items() if name.startswith(f"state/{WEIGHTS}/")})
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         with self.reading() as folder:

@@ -16,6 +16,7 @@ from jaxlm.base.errors import ConfigError, DataError, printable
 from jaxlm.cli.flags import add_config_flag, config_from, messages_beside_output, number, use_cpu
 from jaxlm.config.resolve import resolve
 from jaxlm.config.schema import Config
+from jaxlm.config.schema.model import is_model_known
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,14 +61,14 @@ def run(args: argparse.Namespace) -> None:
     from jaxlm.plan.hardware import named_hardware
     from jaxlm.plan.summary import summarise
     from jaxlm.plan.text import as_text
-    from jaxlm.pretrained.init_from import with_source
+    from jaxlm.pretrained.source_settings import with_source
 
     hardware = named_hardware(args.hardware, args.memory_gib, args.peak_tflops, args.gpus_per_host, args.network_gbps)
     try:
         with messages_beside_output():
             config = with_source(config)
     except DataError as error:
-        if not (config.model.vocab_size or config.model.image.classes):
+        if not is_model_known(config):
             raise
         print(f"Warning: {error} This plan is for the config's own model.", file=sys.stderr)
     try:

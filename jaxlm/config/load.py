@@ -17,6 +17,7 @@ from jaxlm.config.parse import as_sequence, item_type, parse_section, parse_tupl
 from jaxlm.config.resolve import LENGTH_KEYS, resolve
 from jaxlm.config.schema import Config, Custom, as_dict, keys_of
 from jaxlm.config.schema.custom import missing_key
+from jaxlm.config.tracking import as_tracked, keys_in, parse_stated, with_stated
 
 
 def default_config() -> ConfigDict:
@@ -25,8 +26,7 @@ def default_config() -> ConfigDict:
 
 
 def as_config_dict(config: Config) -> ConfigDict:
-    # The schema checks types. ml_collections would lock each key to the type of its first value.
-    return ConfigDict(as_dict(config), type_safe=False)
+    return as_tracked(config)
 
 
 def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
@@ -37,12 +37,12 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 def read_config(file: ConfigFile, overrides: Mapping[str, Any]) -> ConfigDict:
     values = file.get_config()
     try:
-        parsed = parse_section(Config, values)
+        parsed = parse_stated(values)
     except ConfigError as error:
         raise ConfigError(f"{file.path}: {error}") from None
     parsed = override(parsed, overrides)
     resolve(parsed)
-    return as_config_dict(parsed)
+    return as_config_dict(dataclasses.replace(parsed, stated=parsed.stated.then(())))
 
 
 def load_components(path: str | os.PathLike[str], config: ConfigDict | Mapping[str, Any]) -> Components:
@@ -56,7 +56,7 @@ def read_components(file: ConfigFile, config: ConfigDict | Mapping[str, Any]) ->
 
 def parse_config(config: ConfigDict | Mapping[str, Any], components: Components | None = None) -> Config:
     """A user's config in the form that the package works with: typed, frozen, derived values filled in."""
-    parsed = parse_section(Config, config)
+    parsed = parse_stated(config)
     if components is None:
         return resolve(parsed)
     if not isinstance(components, Components):
@@ -75,7 +75,9 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     for key, value in overrides.items():
         path = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
         values = assign(Config, values, path, value, ".".join(path))
-    return dataclasses.replace(parse_section(Config, values), components=config.components)
+    parsed = dataclasses.replace(parse_section(Config, values), components=config.components)
+    keys = (each for key, value in overrides.items() for each in keys_in(key, value))
+    return with_stated(parsed, config.stated.then(keys))
 
 
 def assign(kind: Any, values: Any, path: list[str], value: Any, key: str) -> Any:

@@ -20,7 +20,9 @@ TRAINING_KEYS = (
 )
 
 
-def resolve_model(model: ModelConfig, seq_len: int = 1, awaits_source: bool = False) -> ModelConfig:
+def resolve_model(
+    model: ModelConfig, seq_len: int = 1, awaits_source: bool = False, is_known: bool = True
+) -> ModelConfig:
     """While it `awaits_source`, `train.init_from` may still bring experts or blocks for multi-token prediction."""
     unit = 2 if model.positions == "rope" else 1  # the rotation turns pairs
     if model.head_dim is None and model.width % (model.heads * unit):
@@ -46,7 +48,7 @@ def resolve_model(model: ModelConfig, seq_len: int = 1, awaits_source: bool = Fa
         )
     model = resolve_attention(model)
     check_rotation(model)
-    if model.vocab_size or model.image.classes or not awaits_source:  # or the sizes are only the defaults
+    if is_known:  # or the sizes are only the defaults
         check_rotation_fits(model)
     check_layer_kinds(model)
     check_block(model)

@@ -34,6 +34,11 @@ def unwrap(field: dataclasses.Field[Any]) -> tuple[Any, bool]:
     return field.type, field.default is None
 
 
+def is_derived(field: dataclasses.Field[Any]) -> bool:
+    """Whether None stands for a value that follows from other keys."""
+    return field.default is None and typing.get_origin(field.type) not in (types.UnionType, typing.Union)
+
+
 def item_type(kind: Any) -> Any:
     """The type of a tuple's items, or None for any other type."""
     return typing.get_args(kind)[0] if typing.get_origin(kind) is tuple else None

@@ -61,7 +61,7 @@ def resolve(config: Config) -> Config:
     reduce = config.precision.reduce or ("float32" if compute == "float16" else compute)
     config = replace(
         config,
-        model=resolve_model(config.model, config.data.seq_len, awaits_source=bool(config.train.init_from)),
+        model=resolve_model(config.model, config.data.seq_len, bool(config.train.init_from), is_model_known(config)),
         train=with_length(config),
         precision=replace(config.precision, reduce=reduce),
     )

@@ -59,6 +59,21 @@ def uses_builtin(config: Config) -> bool:
     return any(source.path == "builtin" for source in (*training_sources(config), *eval_sources(config)))
 
 
+def check_has_data(config: Config) -> None:
+    """The default, `builtin`, is for trying a model out. Nobody means to fine-tune on it."""
+    has_default = any(source.name == MAIN and source.path == "builtin" for source in training_sources(config))
+    if (
+        config.train.init_from
+        and config.stated.is_fine_tuning_file
+        and has_default
+        and "data.train" not in config.stated
+    ):
+        raise ConfigError(
+            f"data.train is not set, so there is no data to fine-tune {config.train.init_from} on. Add "
+            "--config.data.train=PATH, or --config.data.train=builtin to try it on Python's standard library."
+        )
+
+
 def check_urls(config: Config) -> None:
     """Before any message can quote one."""
     parts = {"data": config.data, **{f"stages.{i}.data": stage.data for i, stage in enumerate(config.stages)}}

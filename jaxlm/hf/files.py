@@ -15,6 +15,7 @@ from jaxlm.base.hub import find_file, read_json
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 DTYPES: dict[str, Any] = FLOAT_TYPES | {"F8_E4M3": jnp.float8_e4m3fn, "U8": np.uint8, "F8_E8M0": np.uint8}
+SAMPLE_BYTES = 2**14
 
 
 class Stored(NamedTuple):
@@ -36,6 +37,12 @@ class Stored(NamedTuple):
         if len(data) < size:
             raise DataError(f"{self.file} was cut short while it was being read. Copy or download it again.")
         return data.view(dtype).reshape(self.shape)
+
+    def sample(self) -> bytes:
+        """Some bytes from its middle. The first rows of an embedding are often of tokens that never train."""
+        size = math.prod(self.shape) * np.dtype(DTYPES.get(self.dtype, np.uint8)).itemsize
+        count = min(size, SAMPLE_BYTES)
+        return np.fromfile(self.file, np.uint8, count, offset=self.offset + (size - count) // 2).tobytes()
 
 
 def weight_map(index: Path) -> dict[str, str]:

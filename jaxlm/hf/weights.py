@@ -1,5 +1,6 @@
 """Reads our parameters from a Hugging Face model's files."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -31,6 +32,7 @@ class HubWeights:
     def __init__(self, name: str, model: ModelConfig, settings: Mapping[str, Any]) -> None:
         block = fp8_block(settings, name)
         stored = [each for file in weight_files(name) for each in header(file) if not BUFFERS.search(each.name)]
+        self.stored = stored
         found = list(with_scales(stored, block))
         family = FAMILIES[kind_of(settings, name)]
         family = replace(family, recodings=tuple(each for each in family.recodings if settings.get(each.switch, True)))
@@ -100,6 +102,13 @@ class HubWeights:
             extra = [name for name in extra if ENCODER_BODY.search(name)]
         faults = [f"a {family.title} model of this config has no place for {some(extra)}"] if extra else []
         return faults + ([f"missing are {some(lacking)}"] if lacking else [])
+
+    def fingerprint(self) -> str:
+        """Of a sample of each tensor, since a checksum of the whole would double the time to start."""
+        digest = hashlib.sha256()
+        for tensor in sorted(self.stored):
+            digest.update(f"{tensor.name} {tensor.shape} {tensor.dtype}".encode() + tensor.sample())
+        return digest.hexdigest()
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
         wanted = set(names)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm.config.schema import Config, Custom
+from jaxlm.config.schema import Config, Custom, keys_of
 
 LINE = 120
 INDENT = "    "
@@ -18,7 +18,7 @@ def quote_text(text: str) -> str:
 
 
 def changed_keys(section: Any) -> Iterator[tuple[str, Any]]:
-    for field in dataclasses.fields(section):
+    for field in keys_of(section):
         if getattr(section, field.name) != field.default:
             yield field.name, getattr(section, field.name)
 

@@ -25,7 +25,7 @@ from jaxlm.config.devices import accumulation_steps, on_devices
 from jaxlm.config.parse import flattened
 from jaxlm.config.safeguards import check_watched_names, watched_evaluation_metrics
 from jaxlm.config.schema import Config
-from jaxlm.config.sources import eval_sources, opened_sources, training_sources, uses_builtin
+from jaxlm.config.sources import check_has_data, eval_sources, opened_sources, training_sources, uses_builtin
 from jaxlm.data.formats.builtin import copy_builtin
 from jaxlm.data.reading import CURRENT, reading_of
 from jaxlm.data.remote.hub import data_set_commits
@@ -44,6 +44,7 @@ from jaxlm.step.steps import TrainStep
 from jaxlm.training.records import write_run_record
 from jaxlm.training.resume import Changes
 from jaxlm.training.resume_components import ComponentChanges
+from jaxlm.training.resume_source import check_same_source, source_record
 from jaxlm.training.run import RunPlan, RunState
 
 if TYPE_CHECKING:
@@ -74,6 +75,10 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     recovery = Recovery(store, mirror)
     checkpoint = recovery.starting_point(config.resume.step)
 
+    if checkpoint:
+        check_same_source(config, checkpoint, workdir, peers)
+    else:
+        check_has_data(config)
     commits = settle_commits(config, checkpoint, peers)
     reading = reading_of(checkpoint) if checkpoint else CURRENT
     config = apply_init_from(config, store, checkpoint)
@@ -118,8 +123,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     note_going_back(run_state, recovery)
     host_rows = HostRows(step_plan.mesh, config.train.global_batch)
     first_batch = batches.batch(run_state.start, host_rows.rows)
-    if init_from:
-        init_from.weights()  # fetches and checks them
+    source = source_record(init_from) if init_from else (checkpoint or {}).get("source")  # it checks the weights
 
     plan = RunPlan(
         step_plan=step_plan,
@@ -129,6 +133,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         hooks=hooks,
         component_changes=component_changes.texts if component_changes else [],
         init_from=init_from,
+        source=source,
         generation=generation,
         commits=commits,
         reading=reading.version,
@@ -210,10 +215,10 @@ def apply_init_from(config: Config, store: CheckpointStore, checkpoint: Manifest
     """Gives the config the model and the tokenizer of `train.init_from`."""
     if not config.train.init_from:
         return config
-    from jaxlm.pretrained.init_from import with_own_checkpoint, with_source
+    from jaxlm.pretrained.source_settings import with_own_checkpoint, with_source
 
     if checkpoint:
-        return with_own_checkpoint(config, store.path(checkpoint["step"]), checkpoint["config"])
+        return with_own_checkpoint(config, store.path(checkpoint["step"]), checkpoint)
     return with_source(config, store.peers)
 
 

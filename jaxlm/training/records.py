@@ -20,6 +20,7 @@ def make_manifest(plan: RunPlan, run_state: RunState, step: int) -> Manifest:
         "data": run_state.batches.identities,
         "used": run_state.batches.used(step),
         "history": dataclasses.asdict(run_state.history),
+        "source": plan.source,
         "generation": plan.generation,
         "commits": plan.commits,
         "reading": plan.reading,

@@ -38,6 +38,7 @@ class RunPlan:
     hooks: Sequence[str]  # likewise, the user's
     component_changes: Sequence[str]  # from those of that checkpoint
     init_from: "SavedModel | None"
+    source: Mapping[str, Any] | None  # what tells the weights of train.init_from from any others
     generation: Mapping[str, Any]  # that of train.init_from, such as its end tokens
     commits: Mapping[str, str]  # by hub name
     reading: int  # the version of the rules by which its raw files become tokens

@@ -10,8 +10,8 @@ import jaxlm
 from jaxlm.config.load import parse_config
 from jaxlm.hf.export import export
 from jaxlm.main import run_command
-from jaxlm.pretrained.init_from import with_source
 from jaxlm.pretrained.open import open_model
+from jaxlm.pretrained.source_settings import with_source
 from tests.families import config_of, exported, random_model, weights_of
 from tests.helpers import (
     assert_close,
@@ -32,7 +32,8 @@ def starting_from(source, **changes):
 
 def test_the_source_gives_the_model_and_tokenizer_and_the_config_keeps_how_to_train(tmp_path):
     source = exported("gpt_neox", tmp_path / "m", attention_dropout=0.1)
-    mine = dict(model=dict(z_loss=0.1, rope_theta=9.0), data=dict(tokenizer=word_tokenizer(tmp_path, ["a"])))
+    model = dict(width=16, layers=1, z_loss=0.1, rope_theta=9.0)
+    mine = dict(model=model, data=dict(tokenizer=word_tokenizer(tmp_path, ["a"])))
     config = with_source(parse_config(starting_from(source, **mine)))
     assert (config.model.width, config.model.rope_theta, config.data.tokenizer) == (40, 10_000, "bytes")
     assert (config.model.z_loss, config.model.attention_dropout) == (0.1, 0.1)

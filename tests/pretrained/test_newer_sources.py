@@ -10,8 +10,8 @@ import jaxlm
 from jaxlm.config.load import as_config_dict, override, parse_config
 from jaxlm.config.schema import Config, Mtp
 from jaxlm.hf.choice import as_family, exact_family
-from jaxlm.pretrained.init_from import taken_from
 from jaxlm.pretrained.open import open_model
+from jaxlm.pretrained.source_settings import taken_from
 from tests.families import NEWER, ROUTING, exported, random_model, weights_of
 from tests.helpers import rows, tiny
 
@@ -30,10 +30,9 @@ def test_the_run_keeps_how_to_train_its_experts_and_a_bias_needs_no_auxiliary_lo
 
 
 @pytest.mark.parametrize(("kind", "key", "value"), [("olmoe", "balance_bias", True), ("granite", "top_k", 1)])
-def test_a_routing_key_that_the_source_replaces_is_named(kind, key, value, caplog):
-    source = random_model(kind)
-    assert started(source, moe={key: value}).moe == source.model.moe
-    assert f"in place of the config's model.moe.{key}." in caplog.text
+def test_a_routing_key_that_the_source_cannot_take_is_refused(kind, key, value):
+    with pytest.raises(jaxlm.ConfigError, match=f"model.moe.{key}"):
+        started(random_model(kind), moe={key: value})
 
 
 def test_mtp_is_the_sources_unless_the_run_sets_a_depth_or_a_weight_of_0():

@@ -61,7 +61,7 @@ def names(run):
         ({"optimizer.lr": 0.1}, r"--config.resume.schedule=new"),
         ({"data.mixture.0.weight": 3}, r"--config.resume.accept=data.mixture\."),
         ({"model.layers": 2, "resume.accept": "all"}, "holds another model"),
-        ({"train.init_from": "other/model"}, "accept=train.init_from"),
+        ({"train.init_from": "other/model", "resume.accept": "all"}, "began from scratch"),
         ({"resume.step": 4}, "has 3 or 6"),
     ],
 )

@@ -17,6 +17,7 @@ from jaxlm.config.schema.precision import Fp8Scaling, LossScale, PrecisionConfig
 from jaxlm.config.schema.root import Config, as_dict
 from jaxlm.config.schema.rotation import RopeScaling
 from jaxlm.config.schema.safeguards import CheckpointConfig, GuardConfig, ResumeConfig, StopConfig
+from jaxlm.config.schema.stated import Stated
 from jaxlm.config.schema.train import Ramp, Stage, StageData, StageSchedule, TrainConfig
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "Stage",
     "StageData",
     "StageSchedule",
+    "Stated",
     "StatsConfig",
     "StopConfig",
     "TraceConfig",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
 from jaxlm.config.components import Components
+from jaxlm.config.schema.stated import Stated
 
 REQUIRED = dataclasses.MISSING
 
@@ -16,6 +17,7 @@ ResumeKind = Literal[
     "length",  # the run gets longer or shorter, on its stored schedule
     "schedule",  # the user must choose between the stored rates and the new ones
     "alters",  # the user must accept it
+    "source",  # it may only name the same weights in another place
     "model",  # the checkpoint would not fit
 ]
 Tag = Literal[
@@ -71,7 +73,7 @@ def only_with(key: str) -> tuple[Need, ...]:
 
 
 def keys_of(section: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(section) if field.type is not Components]
+    return [field for field in dataclasses.fields(section) if field.type not in (Components, Stated)]
 
 
 def names_where(section: Any, **implications: Unpack[Implications]) -> tuple[str, ...]:

@@ -199,4 +199,5 @@ class ModelConfig:
 
 def is_model_known(config: Any) -> bool:
     """False while the model is still to be read from `train.init_from`."""
-    return bool(config.model.vocab_size or config.model.image.classes or not config.train.init_from)
+    has_sizes = (config.model.vocab_size and not config.stated.has_only_vocabulary) or config.model.image.classes
+    return bool(has_sizes or not config.train.init_from)

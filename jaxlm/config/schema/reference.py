@@ -47,6 +47,7 @@ The last column says what happens when a run resumes with another value:
 | length | The run gets longer or shorter, and keeps its stored schedule unless `resume.schedule=new`. |
 | schedule | It needs `resume.schedule=new` or `resume.schedule=stored`. |
 | accept | It alters the training, so `resume.accept` must name the key or its section. |
+| moved | It may name the same weights in another place. Any other source is refused. |
 | fixed | It is refused: the checkpoint would not fit. |
 
 Some cases depend on other keys. A stage that has not begun is free, and so is `model.max_positions` without a learned
@@ -58,6 +59,7 @@ ON_RESUME = {
     "harmless": "free",
     "files": "tokens",
     "length": "length",
+    "source": "moved",
     "schedule": "schedule",
     "alters": "accept",
     "model": "fixed",

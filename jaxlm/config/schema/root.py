@@ -14,6 +14,7 @@ from jaxlm.config.schema.monitoring import EvalConfig, StatsConfig, TraceConfig,
 from jaxlm.config.schema.optimizer import OptimizerConfig, ScheduleConfig
 from jaxlm.config.schema.precision import PrecisionConfig
 from jaxlm.config.schema.safeguards import CheckpointConfig, GuardConfig, ResumeConfig, StopConfig
+from jaxlm.config.schema.stated import Stated
 from jaxlm.config.schema.train import Stage, TrainConfig
 
 
@@ -43,11 +44,13 @@ class Config:
     custom: Custom = setting(Custom(), "Your own keys, for your components: JSON values, and dicts of them.")
     # No key, and never stored: it is code. It travels with the config, so that whatever takes one can build the model.
     components: Components = Components()
+    # No key either. `train.init_from` gives only what the user has left open.
+    stated: Stated = dataclasses.field(default=Stated(), compare=False, repr=False)
 
 
 def as_dict(config: Config) -> dict[str, Any]:
     """Its keys, nested."""
     values = dataclasses.asdict(dataclasses.replace(config, components=Components()))
-    del values["components"]
+    del values["components"], values["stated"]
     values["custom"] = config.custom.to_dict()
     return values

@@ -83,6 +83,7 @@ class TrainConfig:
     init_from: str | None = setting(
         None,
         "A run, checkpoint, Hugging Face folder or hub name: the model, tokenizer and first weights.",
+        resume="source",
     )
     remat: Literal["none", "selective", "full"] = setting(
         "none",

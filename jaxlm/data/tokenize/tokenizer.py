@@ -235,6 +235,12 @@ def vocab_fingerprints(tokenizer: Tokenizer) -> set[str]:
     return {tokenizer.vocab_fingerprint, tokenizer.json_vocab_fingerprint}
 
 
+def vocab_of(tokenizer: Tokenizer) -> dict[str, int]:
+    if isinstance(tokenizer, HubTokenizer):
+        return tokenizer.vocab
+    return byte_definition()["model"]["vocab"] | tokenizer.special
+
+
 def named_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and the like."""
     names = ((key, x.get("content") if isinstance(x, dict) else x) for key, x in tokenizer.settings.items())
