@@ -15,6 +15,7 @@ TRAINING_METRICS = (
     *("z_loss", "batch_size", "moe_balance_loss", "moe_max_load", "moe_min_load", "moe_dropped"),
 )
 EVAL_METRICS = ("eval_loss", "eval_bits_per_byte", "tasks")  # each may go on, as in `eval_loss/NAME`
+UNRESERVED_EVAL_METRICS = ("eval_tokens", "eval_mixture_loss")  # a hook written for 0.1 may have taken these
 OTHER_FIELDS = ("eval_seconds", "tasks_seconds", "stats", "event", "events", "undone")
 
 
@@ -54,7 +55,8 @@ def is_reserved_metric(config: Config, name: str) -> bool:
 def check_watched_names(config: Config, of_objective: Sequence[str] = ()) -> None:
     """`of_objective` are the metrics of a user's objective."""
     trained = (*training_metrics(config), *of_objective)
-    evaluated = (*EVAL_METRICS, *evaluation_names(config), *(f"eval_{name}" for name in of_objective))
+    evaluated = [*EVAL_METRICS, *UNRESERVED_EVAL_METRICS, *evaluation_names(config)]
+    evaluated += [f"eval_{name}" for name in of_objective]
     for name in watched_metrics(config):
         if name not in trained and name.partition("/")[0] not in evaluated:
             hint = did_you_mean(name, (*trained, *evaluated)) or " Name a field of metrics.jsonl."

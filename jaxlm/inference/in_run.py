@@ -13,7 +13,7 @@ from jaxlm.data.sampling.batches import identity_of
 from jaxlm.data.sampling.held_out import held_out_batches
 from jaxlm.data.sampling.sources import Sources
 from jaxlm.inference.engine import check_can_decode, engine_beside_run
-from jaxlm.inference.held_out import held_out_loss
+from jaxlm.inference.held_out import held_out_loss, mixture_loss, mixture_shares
 from jaxlm.inference.tasks import Scores, Tasks
 from jaxlm.step.compile import jit_eval_step
 from jaxlm.step.state import StepPlan, TrainState
@@ -30,6 +30,7 @@ class Evaluation:
         config = sources.config
         self.held_out = held_out_batches(sources)
         self.by_name = reports_each_source(config)
+        self.shares = mixture_shares(config, self.held_out)
         scorer = objective_spec(config).scorer
         self.scorer = pkgutil.resolve_name(scorer)(config, self.held_out) if scorer else None
         if config.eval.tasks:
@@ -55,6 +56,8 @@ class Evaluation:
         kind, *names = metric.split("/")
         if kind == "tasks":
             return bool(self.tasks) and metric in self.task_metrics
+        if kind == "eval_mixture_loss":
+            return bool(self.shares) and not names
         return bool(self.held_out) and (not names or (self.by_name and names[0] in self.held_out))
 
     def start(self, step_plan: StepPlan) -> None:
@@ -68,6 +71,8 @@ class Evaluation:
     def __call__(self, state: TrainState) -> dict[str, float]:
         began = time.perf_counter()
         metrics = held_out_loss(self.eval_step, state, self.held_out, self.by_name) if self.held_out else {}
+        if self.shares:
+            metrics.setdefault("eval_mixture_loss", mixture_loss(self.shares, int(state.step), metrics))
         if self.scorer:
             self.engine.load(state.params.items())
             metrics |= self.scorer(self.engine)

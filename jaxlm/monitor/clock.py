@@ -23,7 +23,10 @@ MARKS_KEPT = 1000  # checkpoints
 # The share of the training time past which a part holds the devices back, and the way out.
 LIMITS = {
     "data_wait": (0.05, "Put the data on a local disk, or give the host more cores."),
-    "evaluation": (0.2, "Raise eval.every, or lower eval.batches or eval.limit. Your own hooks count here too."),
+    "evaluation": (
+        0.2,
+        "Raise eval.every, or lower eval.batches, eval.tokens or eval.limit. Your own hooks count here too.",
+    ),
 }
 NOTICEABLE = 10.0  # seconds
 

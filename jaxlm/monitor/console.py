@@ -85,6 +85,8 @@ class RunConsole:
     def show_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         if "eval_loss" in metrics:
             parts = [f"held-out loss {metrics['eval_loss']:.4f}"]
+            if "eval_mixture_loss" in metrics:
+                parts.append(f"{metrics['eval_mixture_loss']:.4f} by the mixture's weights")
             if "eval_bits_per_byte" in metrics:
                 parts.append(f"{metrics['eval_bits_per_byte']:.3f} bits per byte")
             for name, value in metrics.items():

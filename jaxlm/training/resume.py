@@ -266,7 +266,7 @@ class Changes:
         """Drops what the checkpoint remembers by keys that have changed."""
         if any(key.startswith("stop.") and key not in ("stop.minutes", "stop.every") for key in self.texts):
             history.ended = history.improved_step = history.improved_value = None
-        if any(re.match(r"(stages\.\d+\.)?data\.(eval|split)|eval\.batches", key) for key in self.texts):
+        if any(re.match(r"(stages\.\d+\.)?data\.(eval|split)|eval\.(batches|tokens)", key) for key in self.texts):
             history.best_loss = history.improved_step = history.improved_value = None  # of other held-out data
         unnamed = no_longer_named(self.before.checkpoint, self.config.checkpoint, self.step)
         history.pinned = sorted({*history.pinned, *unnamed})

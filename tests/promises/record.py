@@ -20,7 +20,7 @@ from jaxlm.config.files import shipped_names
 from jaxlm.config.load import parse_config
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.parse import unwrap, walk
-from jaxlm.config.safeguards import EVAL_METRICS, TRAINING_METRICS, evaluation_names
+from jaxlm.config.safeguards import EVAL_METRICS, TRAINING_METRICS, UNRESERVED_EVAL_METRICS, evaluation_names
 from jaxlm.main import run_command
 from jaxlm.objectives.retrieval.index import Index
 from tests.encoders import SETTINGS, encoder
@@ -45,7 +45,7 @@ def signature_lines(name, function):
 
 
 def all_metrics():
-    yield from (*TRAINING_METRICS, *EVAL_METRICS)
+    yield from (*TRAINING_METRICS, *EVAL_METRICS, *UNRESERVED_EVAL_METRICS)
     for objective in SETTINGS:
         config = parse_config(encoder(objective))
         yield from (*objective_spec(config).metrics(config), *evaluation_names(config))

@@ -30,6 +30,11 @@ EXPERTS_ONCE_KNOWN = Need(
 class EvalConfig:
     every: int = setting(1000, "Steps between evaluations; the last step of each stage has one too. 0: never.", low=0)
     batches: int | None = setting(10, "Global batches, spread evenly over the held-out data. None: all of it.", low=1)
+    tokens: int | None = setting(
+        None,
+        "In place of `batches`: tokens of each held-out set, rounded up to whole sequences, whatever the batch size.",
+        low=1,
+    )
     tasks: tuple[str, ...] = setting(
         (),
         "lm-eval tasks to score at each evaluation. They need the `eval` extra.",

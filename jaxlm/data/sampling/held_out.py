@@ -10,11 +10,18 @@ from jaxlm.data.sampling.sources import Sources
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 
 
+def sequences_to_score(config: Config) -> int | None:
+    """Of each held-out set. None: all of them."""
+    if config.eval.tokens:
+        return -(-config.eval.tokens // config.data.seq_len)
+    return config.eval.batches and config.eval.batches * config.train.global_batch
+
+
 class HeldOutBatches:
     def __init__(self, config: Config, samples: Samples, tokenizer: Tokenizer | None) -> None:
         self.samples = samples
         self.size = config.train.global_batch
-        self.indices = list(spread(len(samples), (config.eval.batches or len(samples)) * self.size))
+        self.indices = list(spread(len(samples), sequences_to_score(config) or len(samples)))
         # Bits per byte need text, and a loss that is known to be its cross-entropy.
         counts_bytes = not (isinstance(samples, Synthetic | Examples) or config.components.objective)
         self.tokenizer = tokenizer if counts_bytes else None

@@ -58,7 +58,7 @@ class Digest:
             elif "loss" in row:
                 training.append(tuple(map(row.get, keys)))
             else:
-                for key in (key for key in row if key.startswith(("eval_", "tasks/")) and "seconds" not in key):
+                for key in filter(is_score, row):
                     others[key].append((row["step"], row[key]))
         if training:
             steps, *columns = map(as_numbers, zip(*training, strict=True))
@@ -82,6 +82,10 @@ class Digest:
         if kind in ("straggler", "wrong_bits"):
             who = str([event.get(key) for key in ("event", "host", "process", "device", "cause")])
             self.suspects[who] = event | {"times": self.suspects.get(who, {}).get("times", 0) + 1}
+
+
+def is_score(key: str) -> bool:
+    return key.startswith(("eval_", "tasks/")) and "seconds" not in key and key.partition("/")[0] != "eval_tokens"
 
 
 def as_numbers(values: Any) -> np.ndarray:
