@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from ml_collections import ConfigDict
@@ -27,11 +27,25 @@ from jaxlm.step import steps
 from jaxlm.step.component_checks import check_components
 from jaxlm.step.state import StepPlan, TrainState
 
+if TYPE_CHECKING:
+    from jaxlm.training.branch_start import BranchStart
+
 Devices = Sequence[jax.Device] | None
+
+
+def _branch(config: Config) -> "BranchStart | None":
+    if not config.train.branch_from:
+        return None
+    from jaxlm.training.branch_start import BranchStart  # Orbax takes seconds to import
+
+    return BranchStart(config)
 
 
 def _complete(config: ConfigDict, components: Components | None) -> Config:
     parsed = parse_config(config, components)
+    branch = _branch(parsed)
+    if branch:
+        return branch.config
     if parsed.train.init_from:
         from jaxlm.pretrained.source_settings import with_source
 
@@ -39,21 +53,24 @@ def _complete(config: ConfigDict, components: Components | None) -> Config:
     return complete_config(parsed)
 
 
-def _plan(config: ConfigDict, devices: Devices, components: Components | None) -> StepPlan:
-    plan = StepPlan(for_any_compile(_complete(config, components)), all_devices() if devices is None else devices)
+def _plan(config: Config, devices: Devices) -> StepPlan:
+    plan = StepPlan(for_any_compile(config), all_devices() if devices is None else devices)
     check_components(plan)
     return plan
 
 
 def _checked_plan(config: ConfigDict, devices: Devices, components: Components | None) -> StepPlan:
-    plan = _plan(config, devices, components)
+    plan = _plan(_complete(config, components), devices)
     check_grouped_matmul(plan.config, plan.mesh)
     return plan
 
 
 def init_state(config: ConfigDict, devices: Devices = None, components: Components | None = None) -> TrainState:
     """The state before the first step, sharded by `config.mesh`. `state.params` is a dict of fp32 arrays."""
-    plan = _plan(config, devices, components)
+    branch = _branch(parse_config(config, components))
+    if branch:
+        return branch.state(_plan(branch.config, devices))
+    plan = _plan(_complete(config, components), devices)
     source = plan.config.train.init_from
     if not source:
         return plan.init_state()
@@ -79,13 +96,17 @@ def get_batch(config: ConfigDict, step: int, components: Components | None = Non
     """The whole batch that training uses after `step` steps, as NumPy arrays."""
     if operator.index(step) < 0:
         raise ConfigError(f"get_batch takes the number of steps already taken, from 0 up, not {step}.")
+    branch = _branch(parse_config(config, components))
+    if branch:
+        return branch.batch(operator.index(step))
     return TrainingBatches(open_sources(_complete(config, components))).batch(operator.index(step))
 
 
 def make_schedule(config: ConfigDict) -> Schedule:
     """The learning rate as a function of the steps already taken."""
     resolved = parse_config(config)
-    return rate_schedule(_complete(config, None) if resolved.train.steps is None else resolved)
+    is_complete = resolved.train.steps is not None and not resolved.train.branch_from
+    return rate_schedule(resolved if is_complete else _complete(config, None))
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str], components: Components | None = None) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class History:
     ended: str | None = None  # why `stop.when`, `stop.patience` or a user's hook ended the run
     returns: list[list[int]] = field(default_factory=list)  # each time that the run went back: to a step, from a step
     pinned: list[int] = field(default_factory=list)  # steps that an earlier config saved for good
+    # Of a branch: its parent's `run` and `folder`, and the `step` and `lr` at which it forked.
+    parent: dict[str, Any] | None = None
 
     def go_back(self, to: int, start: int, saved: Collection[int]) -> None:
         """`saved` are the steps that have a checkpoint."""

@@ -81,6 +81,10 @@ class OpenCheckpoint:
         if len(counts) > 1 or (counts != {len(self.files)} and self.peers.first(self.is_replaced)):
             raise Pruned(self.path)
 
+    def close(self) -> None:
+        close_all(self.descriptors)
+        self.descriptors.clear()
+
     def is_replaced(self) -> bool:
         """Whether the run has since deleted it, dropped its optimizer, or saved that step anew."""
         try:

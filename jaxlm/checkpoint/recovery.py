@@ -125,12 +125,15 @@ class Recovery:
         manifests = (self.verified_manifest(step) for step in steps)
         return next((manifest for manifest in manifests if manifest and has_optimizer(manifest)), None)
 
+    def has_saved(self) -> bool:
+        return bool(self.steps()) or self.peers.first(lambda: any(self.store.folder.glob("*.damaged*")))
+
     def starting_point(self, chosen: int | None) -> Manifest | None:
         """None only for a run that has never saved."""
+        if chosen is None and not self.has_saved():
+            return None
         steps = self.steps()
         folder = self.store.folder
-        if chosen is None and not steps and not self.peers.first(lambda: any(folder.glob("*.damaged*"))):
-            return None
         manifest = self.newest_whole(steps)
         # A checkpoint that was saved under the same resume.step comes from having gone back there already.
         if chosen is not None and not (manifest and manifest["config"]["resume"]["step"] == chosen):

@@ -7,10 +7,13 @@ Example:
 """
 
 import argparse
+import functools
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jaxlm.base.errors import ConfigError, DataError, printable
 from jaxlm.cli.flags import add_config_flag, config_from, messages_beside_output, number, use_cpu
@@ -49,6 +52,18 @@ def imported_config(args: argparse.Namespace) -> Config:
     return resolve(config)
 
 
+def plan_branch(config: Config, summary_of: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    """Of the steps after the fork alone."""
+    from jaxlm.training.branch_start import BranchStart
+
+    with messages_beside_output():
+        branch = BranchStart(config)
+    plan = summary_of(branch.config, start=branch.parent.step)
+    plan["branch"] = {"parent": str(branch.parent.path), "step": branch.parent.step}
+    plan["warnings"] += branch.changes.rate_warnings(branch.config)
+    return plan
+
+
 def run(args: argparse.Namespace) -> None:
     use_cpu()  # planning must not take the memory of a GPU that happens to be here
     config = imported_config(args) if args.config.endswith(".json") else config_from(args)
@@ -64,6 +79,13 @@ def run(args: argparse.Namespace) -> None:
     from jaxlm.pretrained.source_settings import with_source
 
     hardware = named_hardware(args.hardware, args.memory_gib, args.peak_tflops, args.gpus_per_host, args.network_gbps)
+    summary_of = functools.partial(
+        summarise, devices=args.devices, hardware=hardware, compiled=args.compile, searched=args.search, hlo=args.hlo
+    )
+    if config.train.branch_from:
+        plan = plan_branch(config, summary_of)
+        print(json.dumps(plan) if args.json else as_text(plan))
+        return
     try:
         with messages_beside_output():
             config = with_source(config)
@@ -80,5 +102,5 @@ def run(args: argparse.Namespace) -> None:
             f"Warning: {error} Without it train.epochs has no length, so this plan is for 1,000 steps.", file=sys.stderr
         )
         config = complete_config(replace(config, train=replace(config.train, epochs=None, steps=1000)))
-    plan = summarise(config, args.devices, hardware, compiled=args.compile, searched=args.search, hlo=args.hlo)
+    plan = summary_of(config)
     print(json.dumps(plan) if args.json else as_text(plan))

@@ -72,7 +72,10 @@ def resolve(config: Config) -> Config:
     check_safeguards(config)
     if config.stats.dump:
         check_pattern("stats.dump", config.stats.dump)
-    check_schedule(config)
+    if config.schedule.kind == "cooldown":  # the rest waits for the parent's rate
+        check_cooldown(config)
+    else:
+        check_schedule(config)
     config = with_warmup(replace(config, optimizer=resolve_optimizer(config)))
     compiler_overrides(config.compiler.options)
     if config.data.split is not None:
@@ -118,6 +121,19 @@ def with_length(config: Config) -> TrainConfig:
     if steps is not None and steps > MAX_STEPS:
         raise ConfigError(f"train.steps would be {steps:,}, and the most is {MAX_STEPS:,}. Shorten the run.")
     return replace(train, steps=steps)
+
+
+def check_cooldown(config: Config) -> None:
+    if not config.train.branch_from:
+        raise ConfigError(
+            "schedule.kind is cooldown, which falls from the rate of another run. Name that in train.branch_from. "
+            "For a run that ends with its own cool-down, set schedule.kind to wsd."
+        )
+    if config.stages:
+        raise ConfigError(
+            "schedule.kind is cooldown, which takes the whole of a branch, and there are stages. Set stages to (), or "
+            "make the cool-down a stage, with a linear schedule and a warmup_steps of 0."
+        )
 
 
 def check_schedule(config: Config) -> None:

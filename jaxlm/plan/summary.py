@@ -47,13 +47,15 @@ def default_devices(config: Config, hardware: Hardware) -> int:
     return least * (mesh.data if mesh.data > 0 else next(sizes, 1))
 
 
-def samples(config: Config) -> int:
-    return batch_sizes(config.train).samples_before(config.train.steps)
+def samples(config: Config, start: int = 0) -> int:
+    """Here and below, the run's first `start` steps are left out: they are a branch's parent's."""
+    sizes = batch_sizes(config.train)
+    return sizes.samples_before(config.train.steps) - sizes.samples_before(start)
 
 
-def source_usage(config: Config) -> list[dict[str, Any]]:
+def source_usage(config: Config, start: int = 0) -> list[dict[str, Any]]:
     """What the run takes of each source. The epochs are known only where the data is at hand and quick to count."""
-    used = Schedule(config).used(samples(config))
+    used = Schedule(config, [(start, {})]).used(samples(config))
     rows = []
     sources = open_sources(config, max_bytes=TOKENIZED_FOR_A_PLAN)
     sources.has_segments = True  # no source then opens the others to learn that, so a missing one hides nothing
@@ -84,11 +86,11 @@ def attention_paths(config: Config, hardware: Hardware) -> list[dict[str, Any]]:
     ]
 
 
-def estimate(config: Config, hardware: Hardware) -> dict[str, Any]:
+def estimate(config: Config, hardware: Hardware, start: int) -> dict[str, Any]:
     seconds = step_seconds(config, hardware)
     devices = device_count(config.mesh)
     speed = config.train.global_batch * config.data.seq_len / seconds / devices
-    hours = samples(config) / config.train.global_batch * seconds / 3600
+    hours = samples(config, start) / config.train.global_batch * seconds / 3600
     return {
         "step_seconds": seconds,
         "step_parts": time_parts(config, hardware),
@@ -121,7 +123,14 @@ def as_it_would_run(config: Config, devices: int, hardware: Hardware, compiled_p
 
 
 def summarise(
-    config: Config, devices: int | None, hardware: Hardware, *, compiled: bool, searched: bool, hlo: Path | None
+    config: Config,
+    devices: int | None,
+    hardware: Hardware,
+    *,
+    compiled: bool,
+    searched: bool,
+    hlo: Path | None,
+    start: int = 0,
 ) -> dict[str, Any]:
     devices = default_devices(config, hardware) if devices is None else devices
     if devices < 1:
@@ -143,9 +152,9 @@ def summarise(
         "flops_per_token": flops_per_token(config),
         "attention": attention_paths(config, hardware),
         "steps": config.train.steps,
-        "rates": first_and_last_rates(config),
-        "tokens": samples(config) * config.data.seq_len,
-        "sources": source_usage(config),
+        "rates": first_and_last_rates(config, start),
+        "tokens": samples(config, start) * config.data.seq_len,
+        "sources": source_usage(config, start),
         "devices": devices,
         "hardware": hardware.name,
         "hardware_figures": {
@@ -162,8 +171,8 @@ def summarise(
         "memory_parts": memory_parts(config, hardware.platform, hardware.capability),
         "memory_bytes_by_formula": estimated_peak(config, hardware),
         "memory_limit_bytes": hardware.usable_bytes,
-        "estimate": estimate(config, hardware),
-        "warnings": [*schedule_warnings(config), *speed_warnings(config, hardware)],
+        "estimate": estimate(config, hardware, start),
+        "warnings": [*schedule_warnings(config, start), *speed_warnings(config, hardware)],
         "config": as_dict(config),
     }
     if compiled:
@@ -188,7 +197,7 @@ def summarise(
             {
                 "flags": layout_flags(o, asked),
                 "memory_bytes": estimated_peak(o, hardware),
-                **estimate(o, hardware),
+                **estimate(o, hardware, start),
             }
             for o in ranking
         ]

@@ -16,6 +16,12 @@ def attention_row(path: dict[str, Any]) -> tuple[str, str]:
     return f"  {window}", f"{path['kernel']} in layers {as_ranges(path['layers'])}{reason}"
 
 
+def branch_rows(plan: dict[str, Any]) -> list[tuple[str, str]]:
+    if "branch" not in plan:
+        return []
+    return [("Branch of", "{parent}; the tokens and times are those after step {step:,}".format(**plan["branch"]))]
+
+
 def rate_row(stage: dict[str, Any]) -> tuple[str, str]:
     rates = "learning rate {first_lr:.4g} at step {first_step:,}, and {last_lr:.4g} at step {last_step:,}"
     return f"  {stage['name']}", rates.format(**stage)
@@ -46,6 +52,7 @@ def as_text(plan: dict[str, Any]) -> str:
         ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),
         ("Attention", "the kernel of each layer" if plan["attention"] else "none"),
         *map(attention_row, plan["attention"]),
+        *branch_rows(plan),
         ("Steps", f"{plan['steps']:,}"),
         *map(rate_row, plan["rates"]),
         ("Tokens", f"{plan['tokens']:,}"),

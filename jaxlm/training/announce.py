@@ -85,7 +85,7 @@ def report_start(plan: RunPlan, start: int, recorder: Recorder) -> None:
     for step, fault in plan.recovery.damaged.items():
         message = f"The checkpoint of step {step:,} is damaged: {fault}."
         recorder.event(start, "damaged_checkpoint", message, logging.WARNING, checkpoint=step, fault=fault)
-    if plan.changes:
+    if plan.changes and not plan.branch:
         message = f"Resuming from the checkpoint of step {start:,}."
         changes = [*plan.changes.texts.values(), *plan.changes.added, *plan.component_changes]
         recorder.event(start, "resume", message, changes=changes)

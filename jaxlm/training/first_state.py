@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.checkpoint.integrity import Manifest
+from jaxlm.checkpoint.store import CheckpointStore
 from jaxlm.config.load import parse_config
 from jaxlm.parallel.mesh import replicated
 from jaxlm.step.fp8_scales import init_scaling
@@ -19,7 +20,7 @@ log = logging.getLogger("jaxlm")
 
 def first_state(plan: RunPlan, checkpoint: Manifest | None) -> TrainState:
     if checkpoint:
-        return restored_state(plan, checkpoint)
+        return restored_state(plan.step_plan, plan.store, checkpoint)
     name = plan.config.train.init_from
     if not name:
         return plan.step_plan.init_state()
@@ -41,16 +42,16 @@ def step_plan_as_saved(step_plan: StepPlan, checkpoint: Manifest) -> StepPlan:
     return step_plan if as_saved == config else StepPlan(as_saved, list(step_plan.mesh.devices.flat))
 
 
-def restored_state(plan: RunPlan, checkpoint: Manifest) -> TrainState:
+def restored_state(step_plan: StepPlan, store: CheckpointStore, checkpoint: Manifest) -> TrainState:
     """Reads the checkpoint. The guards' window and FP8's scales start afresh if their shapes have changed."""
-    config = plan.config
-    as_saved = step_plan_as_saved(plan.step_plan, checkpoint)
-    state = plan.store.restore(checkpoint["step"], as_saved.abstract_state(), as_saved.state_around)
-    on_every_device = functools.partial(jax.jit, out_shardings=replicated(plan.step_plan.mesh))
+    config = step_plan.config
+    as_saved = step_plan_as_saved(step_plan, checkpoint)
+    state = store.restore(checkpoint["step"], as_saved.abstract_state(), as_saved.state_around)
+    on_every_device = functools.partial(jax.jit, out_shardings=replicated(step_plan.mesh))
     if as_saved.config.guards.window != config.guards.window:
         empty = on_every_device(lambda: dict(losses=jnp.zeros(config.guards.window), accepted=jnp.int32(0)))()
         state = state.replace(guard=state.guard._replace(**empty))
     if as_saved.config.precision != config.precision:
-        scaling = on_every_device(lambda: init_scaling(config, plan.step_plan.layout.fp8_scales))()
+        scaling = on_every_device(lambda: init_scaling(config, step_plan.layout.fp8_scales))()
         state = state.replace(fp8=scaling)
     return state

@@ -30,8 +30,9 @@ from jaxlm.training.hooks.control import Control
 from jaxlm.training.hooks.order import make_hooks
 from jaxlm.training.hooks.users import UserHooks
 from jaxlm.training.memory_advice import memory_advice
+from jaxlm.training.parent import check_apart_from_parent
 from jaxlm.training.prepare import compile_step, prepare_run
-from jaxlm.training.records import open_run_folder
+from jaxlm.training.records import begin_branch, open_run_folder
 from jaxlm.training.rollback import roll_back
 from jaxlm.training.run import RunPlan, RunState
 
@@ -131,6 +132,7 @@ def compile_and_train(
 ) -> Outcome:
     plan.peers.first(lambda: open_run_folder(plan, run_state))
     introduce(plan, run_state)
+    begin_branch(plan, run_state)
     with clock.counting("compile"), memory_advice(plan, "compiling"):
         check_grouped_matmul(plan.config, plan.step_plan.mesh, plan.peers)
         plan, train_step = compile_step(plan, run_state)
@@ -164,6 +166,7 @@ def finish_uploads(plan: RunPlan, outcome: Outcome, requests: StopRequests) -> O
 def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -> Outcome:
     """Runs or resumes the run in `workdir`."""
     show_messages(peers.is_first)
+    check_apart_from_parent(config, workdir)
     watchdog = Watchdog(peers, config.cluster.stall_timeout)
     with (
         watchdog.running(),

@@ -1,5 +1,6 @@
 """Everything that is decided before the first step: the checks, the checkpoint to go on from, and the compile."""
 
+import contextlib
 import dataclasses
 import logging
 import uuid
@@ -42,10 +43,10 @@ from jaxlm.step.state import StepPlan
 from jaxlm.step.stats import check_dump
 from jaxlm.step.steps import TrainStep
 from jaxlm.training.records import write_run_record
-from jaxlm.training.resume import Changes
 from jaxlm.training.resume_components import ComponentChanges
 from jaxlm.training.resume_source import check_same_source, source_record
 from jaxlm.training.run import RunPlan, RunState
+from jaxlm.training.starting_point import find_starting_point
 
 if TYPE_CHECKING:
     from jaxlm.checkpoint.saved import SavedModel
@@ -73,7 +74,8 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     if config.checkpoint.mirror:
         mirror = Mirror(config.checkpoint.mirror, store, lambda: run_state.history)  # read only when it uploads
     recovery = Recovery(store, mirror)
-    checkpoint = recovery.starting_point(config.resume.step)
+    start = find_starting_point(config, workdir, recovery)
+    checkpoint = start.checkpoint
 
     if checkpoint:
         check_same_source(config, checkpoint, workdir, peers)
@@ -81,16 +83,17 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         check_has_data(config)
     commits = settle_commits(config, checkpoint, peers)
     reading = reading_of(checkpoint) if checkpoint else CURRENT
-    config = apply_init_from(config, store, checkpoint)
+    config = apply_init_from(config, start.path, checkpoint, peers)
     if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
-        peers.first(lambda: copy_builtin(workdir))
+        peers.first(lambda: copy_builtin(workdir, start.data_folder))
     chooses_micro_batch = config.train.micro_batch is None
     counts_epochs = config.train.steps is None
-    config = complete_config(on_devices(config, len(devices)), workdir, reading)
+    config = complete_config(on_devices(config, len(devices)), start.data_folder, reading)
+    config = start.with_cooldown(config)
     if checkpoint and chooses_micro_batch:
         config = keep_micro_batch(config, checkpoint, hardware)
     asked = with_micro_batch(config, hardware)
-    changes = Changes(checkpoint, asked, workdir, recovery.steps()) if checkpoint else None
+    changes = start.changes(asked, workdir, recovery.steps())
     component_changes = ComponentChanges(changes, components) if changes else None
     if component_changes:
         component_changes.check_keys()
@@ -99,14 +102,15 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         changes.check_rates(config)
     step_plan = StepPlan(config, devices)
     if component_changes:
-        component_changes.check(store, step_plan)
+        with start.parent.as_store() if start.parent else contextlib.nullcontext(store) as holder:
+            component_changes.check(holder, step_plan)
     require_fit(config, hardware)
     check_dump(step_plan)
     check_watched_names(step_plan.config, check_components(step_plan))
 
     init_from = None if checkpoint else open_init_from(config, peers)
     generation = dict(init_from.generation) if init_from else (checkpoint or {}).get("generation", {})
-    sources = open_sources(config, workdir, reading=reading)
+    sources = open_sources(config, start.data_folder, reading=reading)
     shards = changes.find_added_shards(sources, counts_epochs) if changes else Generations(sources, {})
     batches = TrainingBatches(sources)
     evaluation = open_evaluation(sources, generation)
@@ -118,7 +122,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     if component_changes and component_changes.lifts_stop_by_hook(hooks):
         history.ended = None
     run_state = RunState(checkpoint, history, batches)
-    if evaluation and checkpoint and checkpoint.get("unevaluated"):
+    if evaluation and checkpoint and not start.parent and checkpoint.get("unevaluated"):
         run_state.unevaluated = run_state.start
     note_going_back(run_state, recovery)
     host_rows = HostRows(step_plan.mesh, config.train.global_batch)
@@ -147,6 +151,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         host_rows=host_rows,
         chooses_micro_batch=chooses_micro_batch,
         workdir=workdir,
+        data_folder=start.data_folder,
         store=store,
         mirror=mirror,
         recovery=recovery,
@@ -211,15 +216,15 @@ def settle_commits(config: Config, checkpoint: Manifest | None, peers: Peers) ->
     return commits
 
 
-def apply_init_from(config: Config, store: CheckpointStore, checkpoint: Manifest | None) -> Config:
+def apply_init_from(config: Config, path: Path | None, checkpoint: Manifest | None, peers: Peers) -> Config:
     """Gives the config the model and the tokenizer of `train.init_from`."""
     if not config.train.init_from:
         return config
     from jaxlm.pretrained.source_settings import with_own_checkpoint, with_source
 
-    if checkpoint:
-        return with_own_checkpoint(config, store.path(checkpoint["step"]), checkpoint)
-    return with_source(config, store.peers)
+    if path and checkpoint:
+        return with_own_checkpoint(config, path, checkpoint)
+    return with_source(config, peers)
 
 
 def open_init_from(config: Config, peers: Peers) -> "SavedModel | None":

@@ -7,6 +7,7 @@ from jaxlm.checkpoint.retention import may_prune
 from jaxlm.checkpoint.run_folder import config_json, unwritable, write_record, write_tokenizer
 from jaxlm.config.sources import uses_builtin
 from jaxlm.data.formats.builtin import copy_builtin
+from jaxlm.monitor.metrics_file import MetricsFile
 from jaxlm.plan.size import count_parameters, flops_per_token
 from jaxlm.training.run import RunPlan, RunState
 
@@ -56,7 +57,7 @@ def write_run_record(plan: RunPlan, run_state: RunState) -> None:
 
 def open_run_folder(plan: RunPlan, run_state: RunState) -> None:
     """Clears away what lies past the run's checkpoint, and writes the run's files. Only process 0 calls it."""
-    checkpoint = run_state.checkpoint
+    checkpoint = None if plan.branch else run_state.checkpoint  # that is still the parent's
     returns = run_state.history.returns
     try:
         plan.store.discard_partial()
@@ -67,8 +68,19 @@ def open_run_folder(plan: RunPlan, run_state: RunState) -> None:
         write_run_record(plan, run_state)
         write_tokenizer(plan.workdir, plan.tokenizer, plan.config.data.chat_template)
         if uses_builtin(plan.config):
-            copy_builtin(plan.workdir)
+            copy_builtin(plan.workdir, plan.data_folder)
     except OSError as error:
         raise unwritable(plan.workdir, error) from None
     if plan.mirror and not checkpoint:  # a wrong bucket or key shows now, and not at the first save
         plan.mirror.upload_run_files()
+
+
+def begin_branch(plan: RunPlan, run_state: RunState) -> None:
+    """Gives a new branch its first row and its first checkpoint. Every process calls it, after `open_run_folder`."""
+    branch = plan.branch
+    if branch is None:
+        return
+    changes = [*branch.texts.values(), *branch.added, *plan.component_changes]
+    event = {"step": branch.step, "event": "branch", "parent": str(branch.parent.path), "changes": changes}
+    plan.peers.first(lambda: MetricsFile(plan.workdir, None).write(event))
+    branch.parent.copy_to(plan.store, branch.first_manifest(make_manifest(plan, run_state, branch.step)))

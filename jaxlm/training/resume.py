@@ -111,7 +111,8 @@ class Changes:
         if unaccepted:
             raise ConfigError(
                 f"This would alter the training in {self.workdir}: {self.describe(unaccepted)}. To go on so, add "
-                f"{' '.join(ways)}. Otherwise restore those values, or give another --workdir to start afresh."
+                f"{' '.join(ways)}. Otherwise restore those values, or give another --workdir to start afresh. "
+                "There, train.branch_from goes on from any of this run's checkpoints, and leaves it as it is."
             )
 
     def samples_so_far(self, config: Config) -> int:
@@ -279,6 +280,9 @@ class Changes:
         for key, kind in self.kinds.items():
             if kind != "silent":
                 log.warning(f"Since the checkpoint, {self.texts[key]}.")
+        self.announce_effects(followed)
+
+    def announce_effects(self, followed: Config) -> None:
         for text in self.added:
             log.warning(f"Since the checkpoint, {text}. The new samples join the rest of this epoch.")
         if followed != self.config:

@@ -55,7 +55,7 @@ def choose_checkpoint(recovery: Recovery, history: History, fault: Fault) -> Man
     good.sort(key=lambda step: step == history.rolled_back_to)
     doubtful = sorted(step for step in steps if step > fault.good_until)
     checkpoint = recovery.newest_whole([*good, *doubtful])
-    if checkpoint is None and (steps or earliest):
+    if checkpoint is None and (steps or earliest or history.parent):
         raise RunError(f"{fault}, and no checkpoint in {recovery.store.folder} is whole, so the run cannot roll back.")
     return checkpoint
 

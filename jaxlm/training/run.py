@@ -19,6 +19,7 @@ from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.parallel.mesh import HostRows
 from jaxlm.plan.hardware import Hardware
 from jaxlm.step.state import StepPlan
+from jaxlm.training.branch import Branch
 from jaxlm.training.resume import Changes
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class RunPlan:
     # What is trained.
     step_plan: StepPlan
     asked: Config  # as given. On a resume, `config` may keep the stored schedule.
-    changes: Changes | None  # from the config of the checkpoint that the run resumes
+    changes: Changes | None  # from the config of the checkpoint that the run resumes, or branches from
     components: Mapping[str, str]  # described before step 1, since their files may be edited while the run goes on
     hooks: Sequence[str]  # likewise, the user's
     component_changes: Sequence[str]  # from those of that checkpoint
@@ -57,6 +58,7 @@ class RunPlan:
 
     # Where it is kept.
     workdir: Path
+    data_folder: Path  # that, or the parent's, for its copy of `builtin`
     store: CheckpointStore
     mirror: Mirror | None
     recovery: Recovery  # what the search for a checkpoint found at the start
@@ -64,6 +66,11 @@ class RunPlan:
     @property
     def config(self) -> Config:
         return self.step_plan.config
+
+    @property
+    def branch(self) -> Branch | None:
+        """Only at a branch's first start. Any later one is a resume."""
+        return self.changes if isinstance(self.changes, Branch) else None
 
     @property
     def last_step(self) -> int:

@@ -80,8 +80,10 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    kind: ScheduleKind = setting(
-        "cosine", "After the warm-up. `wsd` holds the peak, then falls linearly. `linear_floored` aims at 0."
+    kind: Literal[ScheduleKind, "cooldown"] = setting(
+        "cosine",
+        "After the warm-up. `wsd` holds the peak, then falls linearly. `linear_floored` aims at 0. A branch's "
+        "`cooldown` falls linearly from its parent's rate.",
     )
     warmup_steps: int = setting(0, "Steps of warm-up. May exceed the run.", low=0)
     warmup_share: float | None = setting(

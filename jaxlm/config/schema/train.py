@@ -85,6 +85,11 @@ class TrainConfig:
         "A run, checkpoint, Hugging Face folder or hub name: the model, tokenizer and first weights.",
         resume="source",
     )
+    branch_from: str | None = setting(
+        None,
+        "`RUN` or `RUN/checkpoints/STEP`: a new run goes on from there, with its optimizer and its place in the data.",
+        resume="source",
+    )
     remat: Literal["none", "selective", "full"] = setting(
         "none",
         "Activation checkpointing. `selective` recomputes all but matmuls and attention, and `full` each block.",

@@ -50,6 +50,7 @@ def builtin_file(workdir: Path | None) -> Path:
     return file
 
 
-def copy_builtin(workdir: Path) -> None:
+def copy_builtin(workdir: Path, source: Path | None = None) -> None:
+    """From the run folder `source`, if that has a copy."""
     if not (workdir / FILE_NAME).is_file():
-        write_whole(workdir / FILE_NAME, builtin_file(None).read_bytes())
+        write_whole(workdir / FILE_NAME, builtin_file(source).read_bytes())

@@ -37,6 +37,7 @@ EVENTS = {
     "skip": ("skipped update", "#e6a100", "x", "\u2715"),
     "rollback": ("rollback", "#d62728", "inverted_triangle", "\u25bc"),
     "resume": ("restart", "#7b3fbf", "square", "\u25a0"),
+    "branch": ("branch", "#2e8b57", "triangle", "\u25b2"),
 }
 
 

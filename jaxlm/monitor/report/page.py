@@ -13,6 +13,7 @@ from bokeh.resources import Resources
 from jaxlm.base.errors import DataError
 from jaxlm.base.paths import write_whole
 from jaxlm.monitor.report.charts import EVENTS, colour, ladder_charts, time_charts
+from jaxlm.monitor.report.family import describe_fork, find_ancestors, fork_of, joined_to_parent
 from jaxlm.monitor.report.ladder import fit_ladder
 from jaxlm.monitor.report.runs import RunLog, read_run
 
@@ -56,7 +57,7 @@ def summary(run: RunLog) -> dict[str, str]:
         "Parameters": shown(run.record.get("parameters"), ","),
         "Tokens": shown(run.last("tokens"), ",.0f"),
         "Median tokens/s": shown(float(np.median(speed)) if len(speed) else None, ",.0f"),
-        **{f"{name.capitalize()}s": f"{count:,}" for name, count in counts.items() if name != "stage"},
+        **{f"{name.capitalize()}s": f"{count:,}" for name, count in counts.items() if name not in ("stage", "branch")},
     }
 
 
@@ -87,6 +88,21 @@ def suspects(run: RunLog) -> list[dict[str, Any]]:
     return rows
 
 
+def family_rows(family: Sequence[RunLog], given: int) -> list[dict[str, str]]:
+    """Empty if none is a branch. Those after the first `given` are drawn only as ancestors."""
+    if not any(map(fork_of, family)):
+        return []
+    return [
+        dict(
+            name=run.name,
+            ink=colour(i),
+            origin=describe_fork(run, family),
+            extent=f"; drawn up to step {run.step:,}" * (i >= given),
+        )
+        for i, run in enumerate(family)
+    ]
+
+
 def names_for(folders: Sequence[Path]) -> list[str]:
     """As short as tells them apart."""
     paths = [folder.resolve() for folder in folders]
@@ -101,7 +117,9 @@ def write_report(folders: Sequence[Path], out: Path, remember: bool = False) -> 
     fit = fit_ladder(runs)
     keys = dict.fromkeys(key for run in runs for key in run.config)
     settings = {key: [str(run.config.get(key, "")) for run in runs] for key in keys}
-    charts = {"curves": time_charts(runs), "ladder": ladder_charts(runs, fit) if fit else {}}
+    family = [*runs, *find_ancestors(runs)]
+    curves = time_charts([joined_to_parent(run, family) for run in family])
+    charts = {"curves": curves, "ladder": ladder_charts(runs, fit) if fit else {}}
     everything = charts["curves"] | charts["ladder"]
     script, places = components(everything) if everything else ("", {})
     template = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
@@ -118,7 +136,8 @@ def write_report(folders: Sequence[Path], out: Path, remember: bool = False) -> 
             )
             for i, run in enumerate(runs)
         ],
-        marks=[mark for kind, mark in EVENTS.items() if any(kind in run.log.events for run in runs)],
+        family=family_rows(family, len(runs)),
+        marks=[mark for kind, mark in EVENTS.items() if any(run.log.events_of(kind).items for run in family)],
         charts={part: {title: places[title] for title in each} for part, each in charts.items()},
         script=script,
         fit=fit,

@@ -21,6 +21,7 @@ class RunLog:
     record: dict[str, Any]
     log: Digest
     seconds: dict[str, float]
+    folder: Path = Path()
 
     @property
     def series(self) -> dict[str, Series]:
@@ -54,4 +55,4 @@ def read_run(folder: Path, name: str, remember: bool = False) -> RunLog:
         raise DataError(f"{folder}/metrics.jsonl cannot be read: {error.strerror}.") from None
     record = read_object(folder / "run.json")
     seconds = read_object(folder / "time.json").get("seconds", {})
-    return RunLog(name, flattened(without_secrets(config)), record, log, seconds)
+    return RunLog(name, flattened(without_secrets(config)), record, log, seconds, folder)
