@@ -75,7 +75,7 @@ def names_same_fork(name: str, manifest: Manifest) -> bool:
     if path.resolve() == Path(manifest["config"]["train"]["branch_from"]).expanduser().resolve():
         return True
     fork = manifest["history"]["parent"]
-    with contextlib.suppress(DataError):
+    with contextlib.suppress(DataError, KeyError):
         checkpoint = find_checkpoint(name)
         theirs = checkpoint and checkpoint.manifest
         return bool(theirs and (theirs["history"]["run"], theirs["step"]) == (fork["run"], fork["step"]))
