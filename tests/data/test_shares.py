@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 
+import fsspec
 import numpy as np
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from jaxlm.base.errors import DataError
 from jaxlm.data.formats.files import find_files
 from jaxlm.data.store import shares
 from jaxlm.data.store.indexed import read_shard
+from jaxlm.data.tokenize.encoding import Encoder
 from jaxlm.main import run_command
 from tests.data.stores import open_batches, prepare, raw_corpus, some_batches
 from tests.helpers import sentences, word_tokenizer, write_jsonl, write_pair
@@ -242,3 +244,33 @@ def test_open_files_are_bounded_and_one_that_changes_while_closed_is_named(tmp_p
     write_pair(tmp_path / "00", [[9] * 16] * 3)
     with pytest.raises(DataError, match=r"00.bin has changed since the run began"):
         batches.samples["train"][0]
+
+
+@pytest.mark.parametrize("flags", [["--shard=0/1"], []], ids=["share", "pair"])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_input_that_changes_while_it_is_read_gives_no_output(flags, is_remote, tmp_path, monkeypatch, capsys):
+    url = f"memory://{tmp_path.name}/a.txt" if is_remote else str(tmp_path / "a.txt")
+    files, _ = fsspec.url_to_fs(url)
+    files.pipe_file(url, b"old text")
+    encode = Encoder.encode
+
+    def encode_and_replace(*args):
+        files.pipe_file(url, b"newer text")
+        return encode(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "encode", encode_and_replace)
+        assert prepare(url, tmp_path / "out", *flags) == 2
+    assert "a.txt changed while it was read" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.idx"))
+    assert prepare(url, tmp_path / "out", *flags) == 0
+    (index,) = tmp_path.rglob("*.idx")
+    assert read_shard(index.with_suffix("")).tokens[:].tolist() == [*b"newer text", 256]
+
+
+def test_input_that_changes_between_the_plan_and_its_turn_gets_no_shard(tmp_path, monkeypatch, capsys):
+    file = write_jsonl(tmp_path / "a.jsonl", ["old"])
+    monkeypatch.setattr(shares, "check_first_records", lambda *args: write_jsonl(file, ["newer"]))
+    assert prepare(file, tmp_path / "out", "--shard=0/1") == 2
+    assert "a.jsonl changed" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.idx"))

@@ -128,7 +128,11 @@ def check_unchanged(files: Sequence[Path]) -> None:
     remote = [file for file in files if isinstance(file, RemotePath)]
     changed = map_on_threads(lambda file: file.store.has_changed(str(file)), remote, LISTED_AT_ONCE)
     for file in itertools.compress(remote, changed):
-        raise DataError(f"{file} changed while it was read. Run the command again once it is written.")
+        raise changed_while_read(file)
+
+
+def changed_while_read(file: Path) -> DataError:
+    return DataError(f"{file} changed while it was read. Run the command again once it is written.")
 
 
 def data_path(spec: str) -> Path:

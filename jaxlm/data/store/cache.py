@@ -144,10 +144,11 @@ class Entry(Preparation):
         if any(beside(self.prefix, suffix).exists() for suffix in (".idx", ".bin")):
             log.warning(f"The cached tokens of {self.label}, {self.prefix}.*, are damaged. They are made again.")
             beside(self.prefix, ".idx").unlink(missing_ok=True)  # so that a new start knows, if this one is killed
-        done = super().tokenize(scratch)
+        return super().tokenize(scratch)
+
+    def check_input(self) -> None:
         self.check_files()
         check_unchanged(self.files)
-        return done
 
     def check_files(self) -> None:
         """Other text must never be stored under this key."""

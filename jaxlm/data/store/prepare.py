@@ -28,7 +28,7 @@ from jaxlm.data.formats.bad_record import BadRecord
 from jaxlm.data.formats.decoding import blaming
 from jaxlm.data.formats.token_ids import TokenIds
 from jaxlm.data.remote.hub import without_commit
-from jaxlm.data.remote.path import RemotePath
+from jaxlm.data.remote.path import RemotePath, changed_while_read, check_unchanged
 from jaxlm.data.store.indexed import (
     MAX_SEQUENCE,
     NOTE,
@@ -219,7 +219,20 @@ class Preparation:
                     done.inputs = self.inputs(done.file)
                     write_whole(scratch / PROGRESS, json.dumps(dataclasses.asdict(done)))
                     saved_at = time.monotonic()
+        try:
+            self.check_input()
+        except DataError as error:
+            if not is_transient(error):  # the work so far may mix two versions of a file
+                (scratch / PROGRESS).unlink(missing_ok=True)
+            raise
         return done
+
+    def check_input(self) -> None:
+        """The output is known by the files' stamps, so it must be of the files as they were then."""
+        for file, before in zip(self.files, self.stamps, strict=True):
+            if stamp(file) != before:
+                raise changed_while_read(file)
+        check_unchanged(self.files)
 
     def finish(self, scratch: Path, done: Progress) -> None:
         """Adds the index, the note and the checksums. The last are made from what the disk holds, which checks that."""

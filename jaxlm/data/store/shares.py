@@ -41,6 +41,7 @@ class Share(NamedTuple):
 class Job(NamedTuple):
     prefix: Path
     files: list[Path]
+    stamps: list[list[Any]]  # of the files, when the plan was made
     size: int  # of the files, in bytes
     chat: bool
     inputs: str  # the digest of the settings and the files, as the plan has it
@@ -50,6 +51,7 @@ class ShardPreparation(Preparation):
     def __init__(self, job: Job, encoder: Encoder) -> None:
         super().__init__(job.files, encoder, str(job.files[0]), job.chat)
         self.job = job
+        self.stamps = job.stamps  # which the shard's name stands for. Its turn may come hours later
 
     def manifest(self, done: Progress) -> dict[str, Any]:
         return super().manifest(done) | {"inputs": self.job.inputs}
@@ -220,8 +222,9 @@ class ShardedPreparation:
             if note is None or (self.overwrite and note["documents"] and not is_sound(self.folder / name)):
                 group = self.plan[name]
                 files = [self.files[file] for file in group]
-                size = sum(self.stamps[file][1] for file in group)
-                jobs.append(Job(self.folder / name, files, size, self.chat, self.inputs_of(group)))
+                stamps = [self.stamps[file] for file in group]
+                size = sum(each[1] for each in stamps)
+                jobs.append(Job(self.folder / name, files, stamps, size, self.chat, self.inputs_of(group)))
         return jobs
 
     def finish(self) -> dict[str, Any] | None:
