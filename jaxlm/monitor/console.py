@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 from jaxlm.base.errors import printable, some
 
@@ -62,14 +63,15 @@ class RunConsole:
             columns = (
                 TextColumn("step {task.completed:,}/{task.total:,}"),
                 BarColumn(None),
-                TextColumn("{task.description}"),
+                TextColumn("{task.description}", table_column=Column()),  # which wraps in a narrow terminal
             )
             self.bar = Progress(*columns, console=console, refresh_per_second=4, expand=True)
             self.task = self.bar.add_task("starting", total=total_steps)
             self.bar.start()
 
     def show_step(self, row: Mapping[str, Any], is_logged: bool) -> None:
-        parts = [f"loss {row['loss']:.4f}", f"{row['tokens_per_second']:,.0f} tokens/s"]
+        parts = [f"loss {row['loss']:.4f}", f"lr {row['lr']:.2e}", f"grad norm {row['grad_norm']:.3g}"]
+        parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
         if "mfu" in row:
             parts.append(f"MFU {row['mfu']:.1%}")
         parts.append(f"{duration((self.last_step - row['step']) * row['step_time'])} left")

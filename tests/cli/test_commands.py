@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import jaxlm
 from jaxlm.cli.commands import COMMANDS
 from jaxlm.main import run_command
 from jaxlm.plan import hardware
@@ -57,3 +58,9 @@ def test_a_bad_config_shows_no_traceback():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_commands_help_has_an_example(command):
     assert f"Example:\n  jaxlm {command} " in python("-m", "jaxlm", command, "--help").stdout
+
+
+def test_the_version_needs_no_command(capsys):
+    with pytest.raises(SystemExit) as stop:
+        run_command(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"jaxlm {jaxlm.__version__}\n")

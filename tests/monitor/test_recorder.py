@@ -8,7 +8,7 @@ from jaxlm.monitor.recorder import Recorder
 from tests.helpers import rows, tiny
 
 METRICS = {"loss": jnp.float32(2.5), "grad_norm": jnp.float32(jnp.nan), "overflows_in_a_row": jnp.int32(0)}
-METRICS |= dict.fromkeys(("param_norm", "loss_scale"), jnp.float32(1))
+METRICS |= dict.fromkeys(("param_norm", "loss_scale", "lr"), jnp.float32(1))
 
 
 def test_rows_come_a_step_late_with_exact_counts_and_valid_json(tmp_path):
@@ -23,7 +23,7 @@ def test_rows_come_a_step_late_with_exact_counts_and_valid_json(tmp_path):
     assert row["mfu"] == pytest.approx(row["tokens_per_second"] / 1e12)
 
 
-def test_a_terminal_gets_a_bar_with_loss_speed_mfu_and_time_left(tmp_path, monkeypatch, capsys):
+def test_a_terminal_gets_a_bar_with_loss_rate_norm_speed_mfu_and_time_left(tmp_path, monkeypatch, capsys):
     for name, value in dict(TTY_COMPATIBLE="1", TERM="xterm", COLUMNS="120").items():
         monkeypatch.setenv(name, value)
     show_messages()
@@ -33,4 +33,7 @@ def test_a_terminal_gets_a_bar_with_loss_speed_mfu_and_time_left(tmp_path, monke
     recorder.catch_up()
     recorder.close()
     shown = capsys.readouterr().out
-    assert all(part in shown for part in ("step 1/6", "━", "loss 2.5000", "tokens/s", "MFU", "left"))
+    assert all(
+        part in shown
+        for part in ("step 1/6", "━", "loss 2.5000", "lr 1.00e+00", "grad norm nan", "tokens/s", "MFU", "left")
+    )

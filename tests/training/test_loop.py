@@ -126,7 +126,7 @@ def test_a_signal_saves_and_exits_with_75_and_the_same_command_resumes(tmp_path)
         process.communicate(timeout=120)
     assert process.returncode == 75
     assert "Data: builtin" in "".join(said)
-    assert all(word in said[-1] for word in ("loss", "tokens/s", "left"))
+    assert all(word in said[-1] for word in ("loss", "lr ", "grad norm", "tokens/s", "left"))
     assert (tmp_path / "builtin.jsonl").is_file()
     stopped = rows(tmp_path)[-1]["step"]
     assert f"checkpoint of step {stopped:,}" in python(*command, f"--config.train.stop_at={stopped + 2}").stdout
