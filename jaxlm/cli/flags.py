@@ -14,7 +14,7 @@ from jaxlm.base.secrets import with_plain_urls
 from jaxlm.config.components import Components
 from jaxlm.config.files import ConfigFile
 from jaxlm.config.load import parse_config, read_components, read_config
-from jaxlm.config.parse import as_scalar, walk
+from jaxlm.config.parse import as_scalar, synonyms_of, walk
 from jaxlm.config.schema import Config
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         words = {word.lstrip("-").partition("=")[0] for word in message.split() if word.startswith("--")}
         keys = [key for key, _ in walk() if "unrecognized" in message and words & {key, key.rpartition(".")[2]}]
+        if "unrecognized" in message and not keys:
+            keys = [key for word in sorted(words) for key in synonyms_of(word.rpartition(".")[2])]
         hint = f"Did you mean {OVERRIDE}{keys[0]}?" if keys else f"See {self.prog} --help."
         raise ConfigError(f"{with_plain_urls(message)}. {hint}")
 
@@ -62,7 +64,7 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="FILE[:VARIANT]",
-        help="a config file, or the name of a shipped one; --config.KEY=VALUE overrides any of its keys",
+        help="a config file, a shipped one's name or a run's config.json; --config.KEY=VALUE overrides any of its keys",
     )
 
 

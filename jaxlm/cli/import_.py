@@ -21,8 +21,7 @@ from jaxlm.base.paths import write_whole
 from jaxlm.cli.flags import number
 from jaxlm.config.files import ConfigFile
 from jaxlm.config.load import read_config
-from jaxlm.config.parse import parse_section
-from jaxlm.config.schema import Config
+from jaxlm.config.tracking import parse_stated
 
 SHOWN = 8  # of the keys that stop an import
 
@@ -70,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     if any(out.resolve() == Path(source).resolve() for source in args.sources):
         raise DataError(f"{out} is a source. Give another --out.")
     base_file = ConfigFile(args.config) if args.config else None
-    base = parse_section(Config, read_config(base_file, {})) if base_file else None
+    base = parse_stated(read_config(base_file, {})) if base_file else None
     waived = [word for words in args.waive for word in words.split(",") if word]
     accounts = read_sources(args.sources, args.recipe, args.overrides, dict(args.env), waived)
     weights = (s for s in args.sources if not is_local(s) or Path(s).is_dir() or Path(s).name == "config.json")
@@ -82,8 +81,11 @@ def run(args: argparse.Namespace) -> None:
         account.warnings.append(f"Only the keys of {base_file.path} are taken. Copy its get_components to {out}.")
     stoppers = blocking(account, waived)
     if not stoppers:
+        origin = ", ".join(Path(s).name if is_local(s) else s for s in args.sources)
+        chosen = {*args.overrides}.union(*base.stated.layers if base and not account.states_model else ())
+        stated = [key for key in chosen if config.train.init_from and key.startswith(("model.", "data.train"))]
         try:
-            write_whole(out, as_python(config, ", ".join(Path(s).name if is_local(s) else s for s in args.sources)))
+            write_whole(out, as_python(config, origin, stated))
         except OSError as error:
             raise ConfigError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None
 

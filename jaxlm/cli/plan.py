@@ -18,6 +18,7 @@ from typing import Any
 from jaxlm.base.errors import ConfigError, DataError, printable
 from jaxlm.cli.flags import add_config_flag, config_from, messages_beside_output, number, use_cpu
 from jaxlm.config.resolve import resolve
+from jaxlm.config.run_config import is_run_config
 from jaxlm.config.schema import Config
 from jaxlm.config.schema.model import is_model_known
 
@@ -66,7 +67,8 @@ def plan_branch(config: Config, summary_of: Callable[..., dict[str, Any]]) -> di
 
 def run(args: argparse.Namespace) -> None:
     use_cpu()  # planning must not take the memory of a GPU that happens to be here
-    config = imported_config(args) if args.config.endswith(".json") else config_from(args)
+    is_foreign = args.config.endswith(".json") and not is_run_config(Path(args.config).expanduser())
+    config = imported_config(args) if is_foreign else config_from(args)
     if args.hlo and not args.compile:
         raise ConfigError("--hlo needs --compile.")
     if args.hlo and (args.hlo.is_dir() or not args.hlo.parent.is_dir()):

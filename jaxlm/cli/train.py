@@ -35,7 +35,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run_folder(args: argparse.Namespace) -> Path:
     file, variant = find_config(args.config)
-    default = Path("runs", f"{file.stem}_{variant}" if variant else file.stem)
+    name = f"{file.resolve().parent.name}_repeat" if file.name == "config.json" else file.stem
+    default = Path("runs", f"{name}_{variant}" if variant else name)
     return Path(args.workdir).expanduser() if args.workdir else default
 
 

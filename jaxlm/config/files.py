@@ -14,8 +14,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxlm.base.errors import ConfigError, did_you_mean
+from jaxlm.base.errors import ConfigError, did_you_mean, either
 from jaxlm.config.components import Components, check_signature
+from jaxlm.config.parse import synonyms_of
+from jaxlm.config.run_config import read_run_config
 from jaxlm.config.schema import ModelConfig
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -39,7 +41,7 @@ class ModelOfSource:
 
 
 class ConfigFile:
-    """`FILE[:VARIANT]`, or a shipped config's name, run once as a module."""
+    """`FILE[:VARIANT]`, or a shipped config's name, run once as a module. A run's `config.json` is only read."""
 
     def __init__(self, spec: str | os.PathLike[str]) -> None:
         self.path, self.variant = find_config(os.fspath(spec))
@@ -47,6 +49,10 @@ class ConfigFile:
         self.module = types.ModuleType("jaxlm_config_" + re.sub(r"\W", "_", self.path.stem))
         self.module.__file__ = str(self.path)
         sys.modules[self.module.__name__] = self.module  # dataclasses, typing and pickle look a class's module up there
+        self.is_stored = self.path.suffix == ".json"
+        if self.is_stored:
+            vars(self.module)["get_config"] = lambda: read_run_config(self.path)
+            return
         with self.running():
             exec(compile(self.path.read_bytes(), str(self.path), "exec"), vars(self.module))
 
@@ -99,7 +105,9 @@ class ConfigFile:
 
 def describe_error(error: Exception) -> str:
     if isinstance(error, AttributeError) and isinstance(error.obj, ConfigDict) and error.name:
-        return f"{error.name} is not a config key.{did_you_mean(error.name, error.obj.keys())}"
+        synonyms = synonyms_of(error.name)
+        hint = f" Did you mean {either(synonyms)}?" if synonyms else did_you_mean(error.name, error.obj.keys())
+        return f"{error.name} is not a config key.{hint}"
     return str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
 
 
@@ -119,6 +127,8 @@ def find_config(spec: str) -> tuple[Path, str | None]:
         # Outside a checkout `configs/quickstart.py` still means the shipped one, so that the docs' commands work.
         if file.parent in (Path(), Path("configs")) and file.name.removesuffix(".py") in shipped_names():
             return SHIPPED / f"{file.name.removesuffix('.py')}.py", variant
+    if Path(spec, "config.json").expanduser().is_file():
+        raise ConfigError(f"{spec} is a folder. Did you mean {Path(spec, 'config.json')}?")
     raise ConfigError(
         f"There is no config file {spec}.{did_you_mean(Path(spec).stem, shipped_names())} "
         f"The shipped configs are {', '.join(shipped_names())}."

@@ -15,6 +15,7 @@ from jaxlm.config.components import Components
 from jaxlm.config.files import ConfigFile
 from jaxlm.config.parse import as_sequence, item_type, parse_section, parse_tuple, parse_value, unknown_key
 from jaxlm.config.resolve import LENGTH_KEYS, resolve
+from jaxlm.config.run_config import with_followers
 from jaxlm.config.schema import Config, Custom, as_dict, keys_of
 from jaxlm.config.schema.custom import missing_key
 from jaxlm.config.tracking import as_tracked, keys_in, parse_stated, with_stated
@@ -30,7 +31,7 @@ def as_config_dict(config: Config) -> ConfigDict:
 
 
 def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The checked config of `FILE[:VARIANT]`, or of a shipped config's name, with dotted keys overridden."""
+    """The checked config of `FILE[:VARIANT]`, a shipped config's name or a run's `config.json`, with overrides."""
     return read_config(ConfigFile(path), overrides or {})
 
 
@@ -40,7 +41,7 @@ def read_config(file: ConfigFile, overrides: Mapping[str, Any]) -> ConfigDict:
         parsed = parse_stated(values)
     except ConfigError as error:
         raise ConfigError(f"{file.path}: {error}") from None
-    parsed = override(parsed, overrides)
+    parsed = override(parsed, with_followers(overrides) if file.is_stored else overrides)
     resolve(parsed)
     return as_config_dict(dataclasses.replace(parsed, stated=parsed.stated.then(())))
 

@@ -16,6 +16,7 @@ from typing import Any, Literal
 from jaxlm.base.errors import ConfigError, did_you_mean, either
 from jaxlm.base.secrets import with_plain_urls
 from jaxlm.config.schema import REQUIRED, Config, Custom, keys_of
+from jaxlm.config.synonyms import our_keys_for
 
 BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 KIND_NAMES = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text that is not empty"}
@@ -56,6 +57,12 @@ def walk(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, datacla
             yield from walk(item, f"{prefix}{field.name}.N.")
 
 
+def synonyms_of(name: str) -> list[str]:
+    """Our keys for a name from another framework."""
+    keys = {key for key, _ in walk()}
+    return [key for key in our_keys_for(name) if key in keys]
+
+
 def unknown_key(key: str) -> ConfigError:
     keys = [name for name, _ in walk()]
     section, _, leaf = key.rpartition(".")
@@ -66,6 +73,14 @@ def unknown_key(key: str) -> ConfigError:
     elsewhere.sort(key=lambda name: difflib.SequenceMatcher(None, key, name).ratio(), reverse=True)
     if elsewhere and f" {section}.{leaf}" not in nearby:
         nearby = f" Did you mean {either(elsewhere)}?"
+    siblings = {name.rpartition(".")[2] for name in keys if name.rpartition(".")[0] == pattern.rpartition(".")[0]}
+    is_misspelt = difflib.get_close_matches(leaf, siblings, cutoff=0.8)
+    synonyms = [] if elsewhere or is_misspelt else synonyms_of(leaf)
+    if synonyms:
+        # A stage or a group has some keys of its own, under the same names.
+        leaves = (name.rpartition(".")[2] for name in synonyms)
+        own = [f"{section}.{name}" for name in leaves if section and name in siblings]
+        nearby = f" Did you mean {either(own or synonyms)}?"
     return ConfigError(f"{key} is not a config key.{nearby or ' docs/config.md lists the keys.'}")
 
 
@@ -159,6 +174,12 @@ def as_scalar(kind: type, value: Any) -> Any:
     if kind is float:
         return float(number)
     return int(number) if number == int(number) else None
+
+
+def replace_at(section: Any, key: str, value: Any) -> Any:
+    """`dataclasses.replace` for a dotted key."""
+    name, _, rest = key.partition(".")
+    return dataclasses.replace(section, **{name: replace_at(getattr(section, name), rest, value) if rest else value})
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from jaxlm.config.schema import Config, Custom, keys_of
@@ -17,9 +17,10 @@ def quote_text(text: str) -> str:
     return quote + text.encode("unicode_escape").decode().replace(quote, f"\\{quote}") + quote
 
 
-def changed_keys(section: Any) -> Iterator[tuple[str, Any]]:
+def changed_keys(section: Any, name: str = "", stated: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
     for field in keys_of(section):
-        if getattr(section, field.name) != field.default:
+        is_stated = any(f"config.{key}.".startswith(f"{name}.{field.name}.") for key in stated)
+        if is_stated or getattr(section, field.name) != field.default:
             yield field.name, getattr(section, field.name)
 
 
@@ -48,9 +49,9 @@ def literal(value: Any, room: int, used: int = 0) -> str:
     return f"{value:_}" if type(value) is int and value >= 10_000 else repr(value).replace("e+", "e")
 
 
-def statements(section: Any, name: str) -> Iterator[str]:
+def statements(section: Any, name: str, stated: Collection[str]) -> Iterator[str]:
     """Plain values share an `update`. Sections and tuples of them follow."""
-    values = dict(changed_keys(section))
+    values = dict(changed_keys(section, name, stated))
     room = LINE - len(INDENT)
     plain = {
         key: x for key, x in values.items() if not dataclasses.is_dataclass(x[0] if x and isinstance(x, tuple) else x)
@@ -60,14 +61,15 @@ def statements(section: Any, name: str) -> Iterator[str]:
         yield call(f"{name}.update(", [(f"{key}=", value) for key, value in plain.items()], room)
     for key, value in values.items():
         if dataclasses.is_dataclass(value):
-            yield from statements(value, f"{name}.{key}")
+            yield from statements(value, f"{name}.{key}", stated)
         elif key not in together:
             yield f"{name}.{key} = {literal(value, room, len(f'{name}.{key} = '))}"
 
 
-def as_python(config: Config, origin: str) -> str:
+def as_python(config: Config, origin: str, stated: Collection[str] = ()) -> str:
+    """The keys in `stated` are written even at their defaults."""
     title = "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "?" for c in origin)[-90:]
-    body = "\n".join(["config = jaxlm.default_config()", *statements(config, "config"), "return config"])
+    body = "\n".join(["config = jaxlm.default_config()", *statements(config, "config", stated), "return config"])
     return (
         f'"""Imported from {title}."""\n\nfrom typing import Any\n\nimport jaxlm\n\n\n'
         f"def get_config() -> Any:\n{textwrap.indent(body, INDENT)}\n"

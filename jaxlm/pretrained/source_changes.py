@@ -17,6 +17,7 @@ from jaxlm.base.log import warn_once
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.model import TRAINING_KEYS, resolve_model
 from jaxlm.config.moe import MOE_TRAINING_KEYS
+from jaxlm.config.parse import replace_at
 from jaxlm.config.rotation import ROTARY_KEYS
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.config.schema.stated import SIZES
@@ -48,11 +49,6 @@ def is_among(key: str, keys_or_sections: Iterable[str]) -> bool:
 def value_in(model: ModelConfig, key: str) -> Any:
     value = operator.attrgetter(key.removeprefix("model."))(model)
     return value or None if key == "model.moe.experts" else value
-
-
-def replace_at(section: Any, path: str, value: Any) -> Any:
-    name, _, rest = path.partition(".")
-    return replace(section, **{name: replace_at(getattr(section, name), rest, value) if rest else value})
 
 
 def is_of_training(key: str) -> bool:

@@ -1,13 +1,11 @@
 """`train.init_from`: a run takes from a saved model the architecture and tokenizer that its config leaves open."""
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxlm.base.errors import ConfigError, DataError, either
-from jaxlm.base.hub import is_local
 from jaxlm.checkpoint.integrity import Manifest
 from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.saved import SavedModel, from_checkpoint
@@ -39,7 +37,7 @@ def with_own_checkpoint(config: Config, checkpoint: Path, manifest: Manifest) ->
                 and replace(saved, data=before).tokenizer().fingerprint == saved.tokenizer().fingerprint
             )
             saved = replace(saved, data=before) if same else saved
-    config = without_lost_files(config, stored)
+    config = without_lost_files(config, manifest)
     if manifest.get("source"):
         return taken_from(saved, config)
     # The command that began the run must resume it, with all that jaxlm 0.1 passed over.
@@ -48,10 +46,12 @@ def with_own_checkpoint(config: Config, checkpoint: Path, manifest: Manifest) ->
     return taken_from(saved, replace(config, stated=Stated((counted,))), is_older_run=True)
 
 
-def without_lost_files(config: Config, stored: Mapping[str, Any]) -> Config:
+def without_lost_files(config: Config, manifest: Manifest) -> Config:
     """The run's `config.json` names the source's files, and the run has its own copy of them."""
+    stored = manifest["config"]["data"]
+    not_paths = (None, "bytes", *manifest.get("commits", {}))
     names = {key: getattr(config.data, key) for key in ("tokenizer", "chat_template")}
-    paths = {key: name for key, name in names.items() if name and name == stored[key] and is_local(name)}
+    paths = {key: name for key, name in names.items() if name == stored[key] and name not in not_paths}
     lost: dict[str, Any] = {key: None for key, path in paths.items() if not Path(path).expanduser().exists()}
     return replace(config, data=replace(config.data, **lost))
 

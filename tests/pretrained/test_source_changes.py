@@ -181,3 +181,11 @@ def test_fine_tuning_with_no_data_is_refused_before_the_source_is_opened(tmp_pat
     assert not (tmp_path / "run").exists()
     assert run_command(["train", *flags, "--config.data.train=builtin"]) == 2
     assert "absent does not exist" in capsys.readouterr().err
+
+
+def test_an_imported_config_keeps_a_flag_that_equals_the_default(source, tmp_path):
+    (tmp_path / "ds.json").write_text('{"train_batch_size": 8, "gradient_clipping": 0.5}')
+    flags = ["--config=finetune", "--config.model.rope_theta=10000", f"--out={tmp_path}/out.py"]
+    assert run_command(["import", f"{tmp_path}/ds.json", *flags]) == 0
+    model = taken_from(source, parse_config(jaxlm.load_config(tmp_path / "out.py"))).model
+    assert (model.rope_theta, model.sliding_window) == (10_000, 5)

@@ -15,7 +15,7 @@ OWN_SHUFFLE = Need(
 @dataclass(frozen=True)
 class Source:
     name: str = setting(REQUIRED, "Its name in the log.", resume="files")
-    path: str = setting(REQUIRED, "Given like `data.train`.", resume="files")
+    path: str = setting(REQUIRED, "Given like `data.train`.", tag="path", resume="files")
     weight: float = setting(1.0, "Its share of the sequences, relative to the others'.", low=0)
     text_field: str | None = setting(None, "None: `data.text_field`.", resume="files")
 
@@ -23,7 +23,7 @@ class Source:
 @dataclass(frozen=True)
 class EvalSet:
     name: str = setting(REQUIRED, "Its loss is logged as `eval_loss/NAME`.")
-    path: str = setting(REQUIRED, "Given like `data.train`.")
+    path: str = setting(REQUIRED, "Given like `data.train`.", tag="path")
     text_field: str | None = setting(None, "None: `data.text_field`.")
 
 
@@ -47,7 +47,9 @@ class Cloze:
     query_length: int = setting(64, "Tokens in a query. `data.seq_len` is that of a title with its block.", low=3)
     query_in_block: float = setting(0.1, "The chance that a training query stays in its block.", low=0, below=1)
     single_sentences: bool = setting(True, "Use documents of one sentence too, with a half of it as the query.")
-    titles: str | None = setting(None, "For a `data.train` that is a `.bin/.idx`: a pair with each document's title.")
+    titles: str | None = setting(
+        None, "For a `data.train` that is a `.bin/.idx`: a pair with each document's title.", tag="path"
+    )
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,11 @@ class DataConfig:
     train: str = setting(
         "builtin",
         "A file, folder, glob or prepared prefix, or its URL; `builtin` (Python's standard library); or `synthetic`.",
+        tag="path",
         resume="files",
     )
     eval: str | None = setting(
-        None, "Held-out data, given like `train`. None: the part that `split` holds out.", resume="files"
+        None, "Held-out data, given like `train`. None: the part that `split` holds out.", tag="path", resume="files"
     )
     mixture: tuple[Source, ...] = setting((), "Named sources with weights, in place of `train`.")
     eval_sets: tuple[EvalSet, ...] = setting((), "Named held-out sets, in place of `eval`.", resume="files")
@@ -76,7 +79,7 @@ class DataConfig:
         resume="files",
     )
     tokenizer: str | None = setting(
-        None, "`bytes`, a hub name, a `tokenizer.json` or its folder.", resume="files", objectives=ON_TEXT
+        None, "`bytes`, a hub name, a `tokenizer.json` or its folder.", tag="path", resume="files", objectives=ON_TEXT
     )
     eod_token: str | None = setting(
         None, "The token that ends each document. None: the tokenizer's end token.", resume="files", objectives=ON_TEXT
@@ -84,6 +87,7 @@ class DataConfig:
     chat_template: str | None = setting(
         None,
         "A Jinja file that renders conversations, for SFT. None: the tokenizer's.",
+        tag="path",
         resume="files",
         objectives=(CAUSAL,),
     )

@@ -24,6 +24,7 @@ Tag = Literal[
     "rotary",  # a fine-tuning run may replace its source's value, for a longer context
     "dropout",
     "init",  # chooses the distribution of fresh weights
+    "path",  # it may name a file or a folder, relative to where the run is started
     "sample_form",  # a saved model is evaluated on samples that are formed in the same way
 ]
 

@@ -41,7 +41,9 @@ class EvalConfig:
         objectives=(CAUSAL,),
         needs=(EVALUATES,),
     )
-    include_path: str | None = setting(None, "A folder of your own lm-eval tasks.", needs=only_with("eval.tasks"))
+    include_path: str | None = setting(
+        None, "A folder of your own lm-eval tasks.", tag="path", needs=only_with("eval.tasks")
+    )
     limit: int | None = setting(
         None, "Score only this many examples of each task. None: all.", low=1, needs=only_with("eval.tasks")
     )

@@ -25,11 +25,14 @@ class StageSchedule:
 @dataclass(frozen=True)
 class StageData:
     train: str | None = setting(
-        None, "None: `data.train`. A source used before goes on where it stopped.", resume="files"
+        None, "None: `data.train`. A source used before goes on where it stopped.", tag="path", resume="files"
     )
     mixture: tuple[Source, ...] = setting((), "In place of the stage's `train`.")
     eval: str | None = setting(
-        None, "Held-out data in place of a split of the stage's `train`, evaluated all through the run.", resume="files"
+        None,
+        "Held-out data in place of a split of the stage's `train`, evaluated all through the run.",
+        tag="path",
+        resume="files",
     )
 
 
@@ -83,6 +86,7 @@ class TrainConfig:
     init_from: str | None = setting(
         None,
         "A run, checkpoint, Hugging Face folder or hub name: the model, tokenizer and first weights.",
+        tag="path",
         resume="source",
     )
     branch_from: str | None = setting(
