@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxlm.config.objectives import Field
     from jaxlm.forward.losses import LossOutput
     from jaxlm.forward.objective import Objective
+    from jaxlm.inference.loaded import load_model
     from jaxlm.model.user_layers import parameter
     from jaxlm.monitor.metrics_file import read_metrics
     from jaxlm.objectives.causal_lm.objective import CausalLM
@@ -29,6 +30,7 @@ __all__ = [
     "init_state",
     "load_components",
     "load_config",
+    "load_model",
     "make_eval_step",
     "make_schedule",
     "make_train_step",
@@ -48,6 +50,7 @@ _MODULES = {  # the rest are in `api`
     "default_config": "config.load",
     "load_components": "config.load",
     "load_config": "config.load",
+    "load_model": "inference.loaded",
     "parameter": "model.user_layers",
     "per_token": "config.components",
     "read_metrics": "monitor.metrics_file",

@@ -14,6 +14,7 @@ from jax.tree_util import KeyPath
 from jaxlm.optim.state import BUILT_IN, CUSTOM, dotted, field_of
 
 PARAMS = "params."  # and the weight's name
+EMA = "ema."  # likewise. It is stored with the weights, so it outlasts the optimizer's state.
 UPDATES = "opt_state.direction.updates"
 CUSTOM_OPTIMIZER = "opt_state.custom"  # and the array's path in the state of the user's transform
 
@@ -53,6 +54,8 @@ def stored_name(path: KeyPath) -> str:
         return FIELDS[dotted(path)]
     if dotted(path[:1]) == "params":
         return PARAMS + dotted(path[1:])
+    if dotted(path[:2]) == "opt_state.ema":
+        return EMA + dotted(path[2:])
     if dotted(path[:3]) == f"opt_state.chain.{BUILT_IN}" and field in BUILT_IN_FIELDS:
         return BUILT_IN_FIELDS[field].format(weight=dotted(path[-1:]))
     if dotted(path[:3]) == f"opt_state.chain.{CUSTOM}":
@@ -79,7 +82,8 @@ def weight_behind(name: str, weights: Container[str]) -> str | None:
 
 
 def unmatched(names: Collection[str], others: Collection[str]) -> list[str]:
-    """Those that `others` lacks, unless they are the optimizer's state for a weight that is frozen there."""
+    """Those that `others` lacks, but for moving averages, and the optimizer's state for a weight frozen there."""
     weights = {name.removeprefix(PARAMS) for name in others if name.startswith(PARAMS)}
     frozen = weights - {weight_behind(name, weights) for name in others}
-    return [name for name in names if name not in others and weight_behind(name, weights) not in frozen]
+    lacking = [name for name in names if name not in others and not name.startswith(EMA)]
+    return [name for name in lacking if weight_behind(name, weights) not in frozen]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm.base.errors import ConfigError, DataError, some
-from jaxlm.base.hub import at_commit
+from jaxlm.base.hub import EMA, at_commit
 from jaxlm.base.log import warn_once
 from jaxlm.checkpoint.integrity import Manifest
 from jaxlm.checkpoint.reading import OpenCheckpoint
@@ -117,12 +117,14 @@ def tokenizer_copy(checkpoint: Path, manifest: Manifest) -> Path | None:
     return steps.parent / TOKENIZER_FOLDER
 
 
-def from_checkpoint(checkpoint: OpenCheckpoint) -> SavedModel:
+def from_checkpoint(checkpoint: OpenCheckpoint, ema: bool = False) -> SavedModel:
+    """With `ema`, the model of its moving average."""
+
     def weights() -> Weights:
         from jaxlm.checkpoint.stored_weights import StoredWeights  # Orbax takes seconds to import
 
         checkpoint.verify_once()
-        return StoredWeights(checkpoint)
+        return StoredWeights(checkpoint, ema)
 
     folder = checkpoint.path
     manifest = checkpoint.manifest
@@ -135,7 +137,7 @@ def from_checkpoint(checkpoint: OpenCheckpoint) -> SavedModel:
     data = DataConfig(tokenizer=tokenizer, eod_token=own.eod_token, chat_template=own.chat_template)
     data = replace(settings_for(str(copy)) if copy else data, **kept)
     return SavedModel(
-        str(folder),
+        str(folder / EMA if ema else folder),
         config.model,
         data,
         weights,

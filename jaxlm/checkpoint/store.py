@@ -35,7 +35,7 @@ from jaxlm.checkpoint.integrity import (
     without_optimizer,
     write_manifest,
 )
-from jaxlm.checkpoint.names import PARAMS, by_stored_name, stored_names, unmatched
+from jaxlm.checkpoint.names import EMA, PARAMS, by_stored_name, stored_names, unmatched
 from jaxlm.checkpoint.orbax_errors import hide_repeated_failures, reason_for
 from jaxlm.checkpoint.retention import kept_steps, may_prune, weights_only_steps
 from jaxlm.checkpoint.sharing import balanced_shares, work_together
@@ -60,7 +60,7 @@ BYTES_FOR_A_HEARTBEAT = 32 * 10**9  # of a restore, in which Orbax reports no pr
 def in_parts(arrays: Arrays) -> dict[str, Arrays]:
     parts: dict[str, Arrays] = {WEIGHTS: {}, OPTIMIZER: {}}
     for name, array in arrays.items():
-        parts[WEIGHTS if name.startswith(PARAMS) else OPTIMIZER][name] = array
+        parts[WEIGHTS if name.startswith((PARAMS, EMA)) else OPTIMIZER][name] = array
     return parts
 
 
@@ -134,7 +134,7 @@ def fill_in(arrays: Arrays, wanted: Arrays, state_around: Callable[[Params], Any
         fresh = by_stored_name(state_around(params))
         return {name: fresh[name] for name in shardings}
 
-    params = {name.removeprefix(PARAMS): x for name, x in in_parts(arrays)[WEIGHTS].items()}
+    params = {name.removeprefix(PARAMS): x for name, x in arrays.items() if name.startswith(PARAMS)}
     return jax.jit(first_values, out_shardings=shardings)(params)
 
 
@@ -180,6 +180,7 @@ class CheckpointStore:
         """In words, each array that only the checkpoint or only the state has, or that has another shape or type.
 
         Freezing or unfreezing a weight is no difference: `restore` drops its optimizer state, or starts it afresh.
+        The same holds for a moving average that is turned off or on.
         """
         stored = self.stored_shapes(step)
         wanted = storable(abstract_state)

@@ -11,7 +11,7 @@ from etils import epath
 
 from jaxlm.base.errors import DataError
 from jaxlm.checkpoint.integrity import WEIGHTS, checksum
-from jaxlm.checkpoint.names import PARAMS
+from jaxlm.checkpoint.names import EMA, PARAMS
 from jaxlm.checkpoint.orbax_errors import hide_repeated_failures, reason_for
 from jaxlm.checkpoint.reading import OpenCheckpoint, Pruned
 
@@ -27,11 +27,17 @@ def stored_shapes(checkpoint: Path, part: str) -> dict[str, jax.ShapeDtypeStruct
 
 
 class StoredWeights:
-    """A checkpoint's parameters alone, on the host."""
+    """A checkpoint's parameters alone, on the host. With `ema`, a weight that trains is its moving average."""
 
-    def __init__(self, checkpoint: OpenCheckpoint) -> None:
+    def __init__(self, checkpoint: OpenCheckpoint, ema: bool = False) -> None:
         self.checkpoint = checkpoint
         hide_repeated_failures()
+        self.averaged = self.shapes(EMA) if ema else {}
+        if ema and not self.averaged:
+            raise DataError(
+                f"{checkpoint.path} holds no moving average. A run keeps one with optimizer.ema_decay, and jaxlm "
+                "average makes the mean of its checkpoints."
+            )
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Path]:
@@ -45,17 +51,20 @@ class StoredWeights:
 
     def fingerprint(self) -> str:
         files = self.checkpoint.manifest["files"]
-        return checksum({name: digest for name, digest in files.items() if name.startswith(f"state/{WEIGHTS}/")})
+        own = {name: digest for name, digest in files.items() if name.startswith(f"state/{WEIGHTS}/")}
+        return checksum(own | {EMA: True} if self.averaged else own)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self, prefix: str = PARAMS) -> dict[str, tuple[int, ...]]:
         with self.reading() as folder:
-            return {name.removeprefix(PARAMS): x.shape for name, x in stored_shapes(folder, WEIGHTS).items()}
+            stored = stored_shapes(folder, WEIGHTS)
+        return {name.removeprefix(prefix): x.shape for name, x in stored.items() if name.startswith(prefix)}
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
         handler = ocp.PyTreeCheckpointHandler()
         with self.reading() as folder:
             for name in names:
-                wanted = {PARAMS + name: ocp.RestoreArgs(restore_type=np.ndarray)}
+                prefix = EMA if name in self.averaged else PARAMS
+                wanted = {prefix + name: ocp.RestoreArgs(restore_type=np.ndarray)}
                 request = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), restore_args=wanted, partial_restore=True)
                 (value,) = handler.restore(epath.Path(folder / "state" / WEIGHTS), args=request).values()
                 self.checkpoint.peers.heartbeat()

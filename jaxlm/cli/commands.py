@@ -7,13 +7,41 @@ from collections.abc import Sequence
 
 from jaxlm import __version__
 from jaxlm.base.errors import ConfigError, DataError, RunError, error_message, exit_status, printable
-from jaxlm.cli import eval, export, generate, import_, index, inspect, plan, prepare, report, search, train, verify
+from jaxlm.cli import (
+    average,
+    eval,
+    export,
+    generate,
+    import_,
+    index,
+    inspect,
+    plan,
+    prepare,
+    report,
+    search,
+    train,
+    verify,
+)
 from jaxlm.cli.flags import Parser, split_overrides
 from jaxlm.monitor.signals import StopRequests
 
 COMMANDS = {
     module.__name__.rpartition(".")[2].rstrip("_"): module
-    for module in (train, plan, import_, prepare, inspect, eval, generate, export, index, search, verify, report)
+    for module in (
+        train,
+        plan,
+        import_,
+        prepare,
+        inspect,
+        eval,
+        generate,
+        average,
+        export,
+        index,
+        search,
+        verify,
+        report,
+    )
 }
 
 

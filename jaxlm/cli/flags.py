@@ -94,11 +94,9 @@ def components_from(args: argparse.Namespace, stored: Mapping[str, Any] | None) 
 
 def model_from(args: argparse.Namespace) -> "SavedModel":
     """`--model`, with its `--tokenizer` and the components of `--config`."""
-    from jaxlm.checkpoint.finding import find_checkpoint
-    from jaxlm.pretrained.open import open_model
+    from jaxlm.pretrained.open import open_model, stored_config
 
-    checkpoint = find_checkpoint(args.model) if args.config else None
-    stored = checkpoint.manifest["config"] if checkpoint else None
+    stored = stored_config(args.model) if args.config else None
     return open_model(args.model, args.tokenizer, components=components_from(args, stored))
 
 

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("A --stop is empty. Give the text at which to stop.")
 
     from jaxlm.inference.completion import Completion
-    from jaxlm.inference.generation import Generator, Sampling, models_penalty
+    from jaxlm.inference.generation import Generator, sampling_for
     from jaxlm.inference.saved import load_engine
     from jaxlm.plan.out_of_memory import advice_if_out_of_memory, ways_to_fit
 
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         saved = model_from(args)
         saved.require_decoder("jaxlm generate")
         completions = [Completion(saved, prompt, args.max_tokens, args.stop, args.chat) for prompt in args.prompt]
-        penalty = models_penalty(saved.generation)
+        sampling = sampling_for(saved.generation, args.temperature, args.top_k, args.top_p)
         with advice_if_out_of_memory("loading the model", lambda: ways_to_fit(args.dtype)):
             generator = Generator(load_engine(saved, args.dtype, most_replicas=len(completions)))
     streams = len(completions) == 1 and not args.json
@@ -54,10 +54,8 @@ def run(args: argparse.Namespace) -> None:
             shown = len(text)
         return completions[number].has_stopped
 
-    temperature = float(bool(args.top_k or args.top_p)) if args.temperature is None else args.temperature
     prompts = [each.prompt for each in completions]
     limits = [each.limit for each in completions]
-    sampling = Sampling(temperature, args.top_k, args.top_p, penalty)
     shorter = ["a lower --max_tokens", "a shorter --prompt"]
     if len(prompts) > 1:
         shorter.append("fewer prompts")

@@ -29,7 +29,14 @@ def optional_metrics(config: Config) -> list[str]:
 
 
 def evaluation_names(config: Config) -> list[str]:
-    return [f"eval_{name}" for name in objective_spec(config).evaluation_metrics(config)]
+    names = [f"eval_{name}" for name in objective_spec(config).evaluation_metrics(config)]
+    return [*names, *ema_names(config).values()]
+
+
+def ema_names(config: Config) -> dict[str, str]:
+    """For each metric that is measured on the moving average too, the name that it has there."""
+    names = ("loss", "bits_per_byte", *objective_spec(config).evaluation_metrics(config))
+    return {f"eval_{name}": f"eval_ema_{name}" for name in names if config.optimizer.ema_decay}
 
 
 def watched_metrics(config: Config) -> list[str]:

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -213,20 +213,20 @@ def check_replaceable(out: Path) -> None:
 
 
 @contextlib.contextmanager
-def appearing_whole(out: Path) -> Iterator[Path]:
-    """A folder to fill, which then takes the place of `out`."""
+def appearing_whole(out: Path, check: Callable[[Path], None] = check_replaceable) -> Iterator[Path]:
+    """A folder to fill, which then takes the place of `out`, unless `check` refuses what is there by then."""
     work = out.with_name(f".{out.name}.partial")
     new = work / "new"
     old = work / "old"
     try:
         work.mkdir(parents=True, exist_ok=True)
-        with locked(work, f"Another export is writing {out}. Wait for it, or give another --out."):
+        with locked(work, f"Another export or average is writing {out}. Wait for it, or give another --out."):
             try:
                 for left_behind in (new, old):
                     shutil.rmtree(left_behind, ignore_errors=True)
                 new.mkdir()
                 yield new
-                check_replaceable(out)
+                check(out)
                 if out.exists():
                     out.rename(old)
                 new.rename(out)

@@ -45,6 +45,14 @@ def models_penalty(generation: Mapping[str, Any]) -> float:
     return float(generation.get("repetition_penalty") or 1)
 
 
+def sampling_for(
+    generation: Mapping[str, Any], temperature: float | None, top_k: int | None, top_p: float | None
+) -> Sampling:
+    """Greedy, unless one of the three is given."""
+    temperature = float(bool(top_k or top_p)) if temperature is None else temperature
+    return Sampling(temperature, top_k, top_p, models_penalty(generation))
+
+
 def sample(logits: Array, sampling: Sampling, key: Array) -> Array:
     """Of one row. Top-p applies to what top-k leaves, as in transformers."""
     if not sampling.temperature:

@@ -14,10 +14,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from jaxlm.base.errors import ConfigError
 from jaxlm.checkpoint.saved import stated_ends
 from jaxlm.config.schema import ModelConfig
-from jaxlm.data.tokenize.tokenizer import Tokenizer, named_tokens
+from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.inference.engine import Engine
 from jaxlm.inference.generation import Generator, Sampling, models_penalty
-from jaxlm.inference.scoring import Scorer
+from jaxlm.inference.scoring import Scorer, start_token
 
 SEED = 1234
 NEUTRAL_OPTIONS = {"num_beams": 1}
@@ -48,7 +48,7 @@ class Model(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.codec.special.get(named_tokens(self.codec).get("bos_token", ""), self.codec.eod)
+        return start_token(self.codec)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if string not in self.encoded:

@@ -6,8 +6,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.config.objectives import objective_spec
+from jaxlm.config.safeguards import ema_names
 from jaxlm.config.sources import reports_each_source
 from jaxlm.data.sampling.batches import identity_of
 from jaxlm.data.sampling.held_out import held_out_batches
@@ -31,6 +34,7 @@ class Evaluation:
         self.held_out = held_out_batches(sources)
         self.by_name = reports_each_source(config)
         self.shares = mixture_shares(config, self.held_out)
+        self.ema_names = ema_names(config)
         scorer = objective_spec(config).scorer
         self.scorer = pkgutil.resolve_name(scorer)(config, self.held_out) if scorer else None
         if config.eval.tasks:
@@ -63,13 +67,15 @@ class Evaluation:
     def start(self, step_plan: StepPlan) -> None:
         """Once the micro-batch is settled."""
         self.eval_step = jit_eval_step(step_plan)
+        self.offloads_optimizer = step_plan.config.train.offload_optimizer
+        shardings = {name: step_plan.layout.stored[name] for name in step_plan.optimizer.specs}
+        self.to_devices = jax.jit(lambda ema: jax.device_put(ema, shardings))
         if self.tasks or self.scorer:
             self.engine = engine_beside_run(step_plan)
         if self.tasks:
             self.model.on(self.engine)
 
-    def __call__(self, state: TrainState) -> dict[str, float]:
-        began = time.perf_counter()
+    def held_out_metrics(self, state: TrainState) -> dict[str, float]:
         metrics = held_out_loss(self.eval_step, state, self.held_out, self.by_name) if self.held_out else {}
         if self.shares:
             metrics.setdefault("eval_mixture_loss", mixture_loss(self.shares, int(state.step), metrics))
@@ -77,6 +83,25 @@ class Evaluation:
             self.engine.load(state.params.items())
             metrics |= self.scorer(self.engine)
             self.engine.weights.clear()
+        return metrics
+
+    def ema_metrics(self, state: TrainState) -> dict[str, float]:
+        """The same, with the moving average in place of the weights that train."""
+        ema = state.opt_state.ema or {}
+        if self.offloads_optimizer:
+            ema = self.to_devices(ema)
+        metrics = {}
+        for key, value in self.held_out_metrics(state.replace(params=state.params | ema)).items():
+            name, slash, source = key.partition("/")
+            if name in self.ema_names:
+                metrics[self.ema_names[name] + slash + source] = value
+        return metrics
+
+    def __call__(self, state: TrainState) -> dict[str, float]:
+        began = time.perf_counter()
+        metrics = self.held_out_metrics(state)
+        if state.opt_state.ema and self.held_out:
+            metrics |= self.ema_metrics(state)
         if self.tasks:
             tasks_began = time.perf_counter()
             self.engine.load(state.params.items())

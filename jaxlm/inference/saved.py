@@ -52,10 +52,15 @@ def check_has_weights(saved: SavedModel, weights: Weights) -> None:
 
 
 def load_engine(saved: SavedModel, dtype: str, most_replicas: int | None = None) -> Engine:
+    """For a command, which has the process to itself."""
+    devices, tensor = devices_and_split(saved, jnp.dtype(dtype).itemsize)
+    return engine_on(saved, dtype, devices[: most_replicas and most_replicas * tensor], tensor)
+
+
+def engine_on(saved: SavedModel, dtype: str, devices: list[jax.Device], tensor: int) -> Engine:
     config = saved.config
     weights = saved.weights()
-    devices, tensor = devices_and_split(saved, jnp.dtype(dtype).itemsize)
-    engine = Engine(config, dtype, devices[: most_replicas and most_replicas * tensor], tensor)
+    engine = Engine(config, dtype, devices, tensor)
     check_has_weights(saved, weights)
     engine.load(weights.read(specs_of(config)))
     return engine

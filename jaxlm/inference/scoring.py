@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxlm.base.heartbeat import heartbeat
+from jaxlm.data.tokenize.tokenizer import Tokenizer, named_tokens
 from jaxlm.inference.engine import Engine, longest_short_text, masked_attention
 from jaxlm.inference.prefix_tree import Request, Row, packed_rows
 from jaxlm.model.params import Params
@@ -18,6 +19,11 @@ from jaxlm.parallel.mesh import BATCH_SPEC
 
 # For each replica: the tokens in a pass, and the tokens whose logits exist at once.
 PASS_TOKENS, HEAD_CHUNK = {"cpu": 1024, "gpu": 8192}, {"cpu": 128, "gpu": 1024}
+
+
+def start_token(tokenizer: Tokenizer) -> int:
+    """What a text with no context is scored after."""
+    return tokenizer.special.get(named_tokens(tokenizer).get("bos_token", ""), tokenizer.eod)
 
 
 class Scorer:

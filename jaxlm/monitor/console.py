@@ -94,6 +94,8 @@ class RunConsole:
             for name, value in metrics.items():
                 if re.fullmatch(r"eval_(\w+_accuracy|exact_match|f1)", name):
                     parts.append(f"{name.removeprefix('eval_').replace('_', ' ')} {value:.3f}")
+            if "eval_ema_loss" in metrics:
+                parts.append(f"loss of the moving average {metrics['eval_ema_loss']:.4f}")
             by_source = values_under("eval_loss/", metrics)
             log.info(f"step {step:,}: {', '.join(parts)}" + (f" ({by_source})" if by_source else ""))
         scores = values_under("tasks/", metrics)

@@ -10,6 +10,7 @@ from jaxlm.config.schema import Config
 from jaxlm.model.params import Params, Specs
 from jaxlm.optim.builtin import OPTIMIZERS
 from jaxlm.optim.custom import check_custom, custom_transform
+from jaxlm.optim.ema import init_ema, update_ema
 from jaxlm.optim.groups import ParamGroups, multipliers_of, partition_by, trainable_names
 from jaxlm.optim.hyperparameters import Hyperparameters, RateGroup, hyperparameters_of
 from jaxlm.optim.schedule import Progress, rate_schedule
@@ -62,7 +63,8 @@ class Optimizer:
         """`params` may hold frozen weights too."""
         weights = {name: params[name] for name in self.specs}
         chain = make_chain(self.config, self.groups(Progress()))
-        return OptimizerState(updates=jnp.int32(0), chain=chain.init(weights))
+        ema = init_ema(self.config.optimizer, weights)
+        return OptimizerState(updates=jnp.int32(0), chain=chain.init(weights), ema=ema)
 
     def update(
         self,
@@ -80,4 +82,5 @@ class Optimizer:
         progress = Progress(step=step, skipped=step - state.updates, rate_factor=rate_factor)
         chain = make_chain(self.config, self.groups(progress, hyperparameters))
         updates, chain_state = chain.update(grads, state.chain, weights, value=loss)
-        return updates, OptimizerState(updates=state.updates + 1, chain=chain_state)
+        ema = update_ema(self.config.optimizer, state.ema, weights, updates)
+        return updates, OptimizerState(updates=state.updates + 1, chain=chain_state, ema=ema)

@@ -15,6 +15,7 @@ CUSTOM = "custom"
 class OptimizerState(NamedTuple):
     updates: Array  # those that were kept, which is what optax's own counts count
     chain: dict[str, optax.OptState]  # of a named chain. Only its part BUILT_IN or CUSTOM holds arrays.
+    ema: dict[str, Array] | None = None  # the moving average of the weights that train
 
 
 def dotted(path: KeyPath) -> str:

@@ -21,6 +21,7 @@ from jaxlm.config.load import parse_config
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.parse import unwrap, walk
 from jaxlm.config.safeguards import EVAL_METRICS, TRAINING_METRICS, UNRESERVED_EVAL_METRICS, evaluation_names
+from jaxlm.inference.loaded import Model
 from jaxlm.main import run_command
 from jaxlm.objectives.retrieval.index import Index
 from tests.encoders import SETTINGS, encoder
@@ -47,7 +48,7 @@ def signature_lines(name, function):
 def all_metrics():
     yield from (*TRAINING_METRICS, *EVAL_METRICS, *UNRESERVED_EVAL_METRICS)
     for objective in SETTINGS:
-        config = parse_config(encoder(objective))
+        config = parse_config(encoder(objective, optimizer=dict(ema_decay=0.9)))
         yield from (*objective_spec(config).metrics(config), *evaluation_names(config))
 
 
@@ -58,6 +59,9 @@ def surface():
         thing = pkgutil.resolve_name(f"jaxlm.{name}")
         if inspect.isfunction(thing) or name in CALLED_BY_USERS:
             yield from signature_lines(name, thing)
+    for name, method in vars(Model).items():
+        if not name.startswith("_"):
+            yield from signature_lines(f"load_model().{name}", method)
     (commands,) = (action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         yield f"command {command}"

@@ -74,6 +74,13 @@ class OptimizerConfig:
     layer_lr_decay: float = setting(
         1.0, "The head has the full rate; each block below it, then the embedding, has this much of the last.", above=0
     )
+    ema_decay: float | None = setting(
+        None,
+        "Keep a moving average of the weights, which each update multiplies by this. `RUN/ema` names it. None: off.",
+        above=0,
+        below=1,
+        resume="harmless",
+    )
     groups: tuple[Group, ...] = setting((), "Parameter groups. The first that matches a parameter wins.")
     muon: Muon = section(Muon, optimizers=("muon",))
 

@@ -30,6 +30,7 @@ TITLES = {
     "mfu": "MFU",
     "moe_max_load": "Load of the busiest expert",
     "eval_loss": "Held-out loss",
+    "eval_ema_loss": "Held-out loss of the moving average",
 }
 # Each kind of event: its name, its colour, and its marker with the character that looks like it.
 EVENTS = {
