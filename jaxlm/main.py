@@ -11,7 +11,7 @@ def run_command(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status. With no `argv`, the command is the process's own, which ends with it."""
     is_whole_process = argv is None
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] != ["train"]:
+    if words[:1] not in (["train"], ["sweep"]):
         return load_and_run(words, None)
     try:
         with lossy_console(for_good=is_whole_process), command_stop_requests() as requests:

@@ -19,6 +19,7 @@ from jaxlm.cli import (
     prepare,
     report,
     search,
+    sweep,
     train,
     verify,
 )
@@ -29,6 +30,7 @@ COMMANDS = {
     module.__name__.rpartition(".")[2].rstrip("_"): module
     for module in (
         train,
+        sweep,
         plan,
         import_,
         prepare,
@@ -57,7 +59,7 @@ def make_parser() -> Parser:
 
 
 def dispatch(argv: Sequence[str], stop_requests: StopRequests | None) -> int:
-    """Only `train` has `stop_requests`."""
+    """Only `train` and `sweep` have `stop_requests`."""
     try:
         flags, overrides = split_overrides(argv)
         args = make_parser().parse_args(flags, argparse.Namespace(overrides=overrides, stop_requests=stop_requests))

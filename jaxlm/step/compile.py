@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -17,6 +18,8 @@ from jaxlm.parallel.mesh import batch_sharding, replicated
 from jaxlm.step.sharing import shared
 from jaxlm.step.state import StepPlan
 from jaxlm.step.steps import TrainStep, evaluate_batch, make_shared_train_step
+
+_analyses = weakref.WeakKeyDictionary[jax.stages.Compiled, Any]()  # each takes a while, and a sweep asks again
 
 
 def abstract_batch(plan: StepPlan, fields: Collection[str]) -> dict[str, jax.ShapeDtypeStruct]:
@@ -70,7 +73,9 @@ def jit_eval_step(plan: StepPlan) -> Callable[..., Any]:
 
 def compiled_memory(compiled: jax.stages.Compiled) -> dict[str, int]:
     """What the compiler allocates on one device. Its own `peak` would count the host's buffers, and no gaps."""
-    analysis: Any = compiled.memory_analysis()
+    if compiled not in _analyses:
+        _analyses[compiled] = compiled.memory_analysis()
+    analysis = _analyses[compiled]
     new_outputs = max(analysis.output_size_in_bytes - analysis.alias_size_in_bytes, 0)
     working = analysis.temp_size_in_bytes + new_outputs
     return {"state_and_batch": analysis.argument_size_in_bytes, "working_memory": working}

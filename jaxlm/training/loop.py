@@ -43,6 +43,7 @@ class Outcome(NamedTuple):
     metrics: dict[str, Any]
     is_interrupted: bool = False
     hook_failure: str | None = None
+    is_paused: bool = False  # by train.stop_at or stop.every
 
 
 def take_steps(context: LoopContext, train_step: TrainStep, hooks: Sequence[Hook]) -> tuple[int, TrainState]:
@@ -124,7 +125,7 @@ def report_end(context: LoopContext, step: int) -> Outcome:
         log.info(f"Finished {step:,} steps. The run is in {context.plan.workdir}.")
         return Outcome(recorder.latest)
     recorder.event(step, "stop", f"Saved and stopped at step {step:,}: {stop.reason}.", reason=stop.reason)
-    return Outcome(recorder.latest, stop.kind == "interrupted", stop.failure)
+    return Outcome(recorder.latest, stop.kind == "interrupted", stop.failure, is_paused=stop.kind == "paused")
 
 
 def compile_and_train(
@@ -163,15 +164,16 @@ def finish_uploads(plan: RunPlan, outcome: Outcome, requests: StopRequests) -> O
     return outcome._replace(is_interrupted=outcome.is_interrupted or upload.is_cut_short)
 
 
-def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -> Outcome:
-    """Runs or resumes the run in `workdir`."""
+def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests, is_in_sweep: bool = False) -> Outcome:
+    """Runs or resumes the run in `workdir`. A sweep's member writes no report, and its time counts from now."""
     show_messages(peers.is_first)
     check_apart_from_parent(config, workdir)
+    writes_report = peers.is_first and not is_in_sweep
     watchdog = Watchdog(peers, config.cluster.stall_timeout)
     with (
         watchdog.running(),
         lock_run_folder(workdir, peers),
-        contextlib.closing(Clock(requests.began)) as clock,
+        contextlib.closing(Clock(time.monotonic() if is_in_sweep else requests.began)) as clock,
         contextlib.ExitStack() as closing,
     ):
         plan, run_state = prepare_run(config, workdir, peers)
@@ -180,16 +182,17 @@ def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests) -
         is_done = run_state.start >= plan.last_step and run_state.unevaluated != plan.last_step
         if is_done or run_state.history.ended:
             say_nothing_to_do(plan, run_state)
-            outcome = Outcome(latest_metrics(workdir, run_state.start))
+            is_paused = not run_state.history.ended and run_state.start < plan.config.train.steps
+            outcome = Outcome(latest_metrics(workdir, run_state.start), is_paused=is_paused)
             if plan.mirror and run_state.start == max(plan.store.steps()):
                 plan.mirror.start()
         else:
             try:
                 outcome = compile_and_train(plan, run_state, requests, clock, watchdog)
             except RunError:
-                sum_up(workdir, clock, with_report=peers.is_first)
+                sum_up(workdir, clock, with_report=writes_report)
                 raise
-            sum_up(workdir, clock, with_report=peers.is_first and not outcome.is_interrupted)
+            sum_up(workdir, clock, with_report=writes_report and not outcome.is_interrupted)
         outcome = finish_uploads(plan, outcome, requests)
     if outcome.hook_failure:
         peers.barrier()  # an error in one process ends all at once, and process 0 is the last to finish a save

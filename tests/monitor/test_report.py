@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxlm.main import run_command
-from jaxlm.monitor.report.ladder import fit_ladder
+from jaxlm.monitor.report.ladder import fit_laws
 from jaxlm.monitor.report.runs import read_run
 from jaxlm.monitor.report.series import Series
 
@@ -105,9 +105,9 @@ def test_thinning_keeps_spikes_dips_gaps_and_both_ends():
 @pytest.mark.parametrize(("count", "floor"), [(3, 0), (6, 1.5)])
 def test_a_ladders_fit_finds_the_law_that_made_it(count, floor, tmp_path):
     folders = [write_run(tmp_path / str(i), [floor + 20 * (600 * 10**i) ** -0.2], 10**i) for i in range(count)]
-    fit = fit_ladder([read_run(folder, "") for folder in folders])
+    fit = fit_laws([read_run(folder, "") for folder in folders]).compute
     assert (fit.floor, fit.scale, fit.exponent) == pytest.approx((floor, 20, 0.2), rel=0.01, abs=1e-9)
-    assert fit_ladder([read_run(folders[0], "")] * 3) is None
+    assert fit_laws([read_run(folders[0], "")] * 3) == (None, None)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from bokeh.models import (
 from bokeh.palettes import Category10_10
 from bokeh.plotting import figure
 
-from jaxlm.monitor.report.ladder import Fit
+from jaxlm.monitor.report.ladder import Fit, JointFit, Laws, column
 from jaxlm.monitor.report.runs import RunLog
 
 POINTS = 3000  # on one chart, shared among its runs
@@ -161,16 +161,40 @@ def time_charts(runs: Sequence[RunLog]) -> dict[str, Any]:
     return charts
 
 
-def ladder_charts(runs: Sequence[RunLog], fit: Fit) -> dict[str, Any]:
-    columns = dict(x=fit.compute, loss=fit.losses, residual=fit.residuals, run=[run.name for run in runs])
-    charts = {"loss": new_chart("FLOPs", x_axis_type="log"), "residual": new_chart("FLOPs", x_axis_type="log")}
-    along = np.geomspace(fit.compute.min() / 1.3, fit.compute.max() * 1.3)
-    charts["loss"].line(along, fit.at(along), color="#555555", line_dash="dashed")
-    charts["residual"].line(along, 0 * along, color="#555555", line_dash="dashed")
+def fit_charts(runs: Sequence[RunLog], fit: Fit | JointFit, against: str, label: str) -> dict[str, Any]:
+    """The points and their residuals, each in its run's colour."""
+    inks = {run.name: colour(number) for number, run in enumerate(runs)}
+    names = [point.name for point in fit.points]
+    x = column(fit.points, against)
+    columns = dict(
+        x=x, loss=column(fit.points, "loss"), residual=fit.residuals, run=names, ink=[inks[n] for n in names]
+    )
+    charts = {"loss": new_chart(label, x_axis_type="log"), "residual": new_chart(label, x_axis_type="log")}
+    along = np.geomspace(x.min() / 1.3, x.max() * 1.3)
+    dashed = dict(color="#555555", line_dash="dashed")
+    if isinstance(fit, Fit):
+        charts["loss"].line(along, fit.at(along), **dashed)
+    else:
+        for tokens in np.unique(column(fit.points, "tokens")):
+            charts["loss"].line(along, fit.at(along, tokens), **dashed)
+    charts["residual"].line(along, 0 * along, **dashed)
     for key, chart in charts.items():
-        chart.xaxis.ticker = np.geomspace(fit.compute.min(), fit.compute.max(), 3).tolist()  # Bokeh's own collide
+        chart.xaxis.ticker = np.geomspace(x.min(), x.max(), 3).tolist()  # Bokeh's own collide
         chart.xaxis.formatter = PrintfTickFormatter(format="%.1e")
-        source = ColumnDataSource(columns | {"ink": [colour(number) for number in range(len(runs))]})
-        points = chart.scatter("x", key, source=source, size=10, color="ink")
+        points = chart.scatter("x", key, source=ColumnDataSource(dict(columns)), size=10, color="ink")
         chart.add_tools(HoverTool(renderers=[points], tooltips=[("run", "@run"), (key, f"@{key}")], visible=False))
-    return {"Loss against compute": charts["loss"], "Residuals: loss less the fit": charts["residual"]}
+    return charts
+
+
+def ladder_charts(runs: Sequence[RunLog], laws: Laws) -> dict[str, Any]:
+    """By their titles."""
+    charts = {}
+    if laws.compute:
+        drawn = fit_charts(runs, laws.compute, "compute", "FLOPs")
+        charts["Loss against compute"] = drawn["loss"]
+        charts["Residuals: loss less the fit"] = drawn["residual"]
+    if laws.joint:
+        drawn = fit_charts(runs, laws.joint, "parameters", "parameters")
+        charts["Loss against size, with a line for each amount of data"] = drawn["loss"]
+        charts["Residuals of that fit"] = drawn["residual"]
+    return charts

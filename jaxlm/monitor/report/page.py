@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -14,7 +14,7 @@ from jaxlm.base.errors import DataError
 from jaxlm.base.paths import write_whole
 from jaxlm.monitor.report.charts import EVENTS, colour, ladder_charts, time_charts
 from jaxlm.monitor.report.family import describe_fork, find_ancestors, fork_of, joined_to_parent
-from jaxlm.monitor.report.ladder import fit_ladder
+from jaxlm.monitor.report.ladder import Laws, fit_laws
 from jaxlm.monitor.report.runs import RunLog, read_run
 
 TIME_COLOURS = {
@@ -32,6 +32,14 @@ CAUSES = {
     "matmul": "matmul",
     "all_reduce": "all-reduce",
 }
+
+
+class Comparison(NamedTuple):
+    """What a sweep knows of its runs."""
+
+    ranking: Sequence[Sequence[str]]  # a table, with its headings first
+    metric: str
+    finished: Sequence[Path]  # only these count for a scaling law
 
 
 def seconds_text(seconds: float) -> str:
@@ -111,15 +119,21 @@ def names_for(folders: Sequence[Path]) -> list[str]:
     return [str(path.relative_to(Path(os.path.commonpath(paths)).parent)) for path in paths]
 
 
-def write_report(folders: Sequence[Path], out: Path, remember: bool = False) -> None:
+def write_report(
+    folders: Sequence[Path], out: Path, remember: bool = False, comparison: Comparison | None = None
+) -> Laws:
     """With `remember`, it leaves in each folder what spares the next report from reading the same rows."""
     runs = [read_run(folder, name, remember) for folder, name in zip(folders, names_for(folders), strict=True)]
-    fit = fit_ladder(runs)
+    if comparison:
+        finished = [run for run, folder in zip(runs, folders, strict=True) if folder in comparison.finished]
+        laws = fit_laws(finished, comparison.metric)
+    else:
+        laws = fit_laws(runs)
     keys = dict.fromkeys(key for run in runs for key in run.config)
     settings = {key: [str(run.config.get(key, "")) for run in runs] for key in keys}
     family = [*runs, *find_ancestors(runs)]
     curves = time_charts([joined_to_parent(run, family) for run in family])
-    charts = {"curves": curves, "ladder": ladder_charts(runs, fit) if fit else {}}
+    charts = {"curves": curves, "ladder": ladder_charts(runs, laws)}
     everything = charts["curves"] | charts["ladder"]
     script, places = components(everything) if everything else ("", {})
     template = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
@@ -140,7 +154,8 @@ def write_report(folders: Sequence[Path], out: Path, remember: bool = False) -> 
         marks=[mark for kind, mark in EVENTS.items() if any(run.log.events_of(kind).items for run in family)],
         charts={part: {title: places[title] for title in each} for part, each in charts.items()},
         script=script,
-        fit=fit,
+        formulas=laws.formulas(),
+        ranking=comparison and comparison.ranking,
         settings=settings,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},
         bokeh="\n".join(Resources(mode="inline", components=["bokeh"], log_level="warn").js_raw),
@@ -150,3 +165,4 @@ def write_report(folders: Sequence[Path], out: Path, remember: bool = False) -> 
         write_whole(out, page.encode(errors="replace"))
     except OSError as error:
         raise DataError(f"Cannot write {out}: {error.strerror}. Give another --out.") from None
+    return laws

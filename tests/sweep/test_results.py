@@ -1,0 +1,35 @@
+"""The ranking, on logs that are written here."""
+
+import json
+
+from jaxlm.config.load import parse_config
+from jaxlm.sweep.members import Member
+from jaxlm.sweep.results import Ranking, Result, result_from_log
+from tests.helpers import tiny
+
+
+def result_of(folder, *rows):
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return result_from_log(folder, has_ended=True)
+
+
+def mixing(folder, weight):
+    mixture = [dict(name="a", path="a.txt", weight=weight), dict(name="b", path="b.txt")]
+    return Member(folder, {}, parse_config(tiny(data=dict(train="builtin", mixture=mixture))))
+
+
+def test_a_run_that_ends_on_a_loss_that_is_not_finite_has_diverged_however_good_it_was_before(tmp_path):
+    result = result_of(tmp_path, dict(step=1, eval_loss=0.1), dict(step=2, loss=None), dict(step=2, eval_loss=None))
+    assert (result.status, result.losses, result.cause) == ("diverged", {}, "its last eval_loss is not finite")
+
+
+def test_one_bad_batch_at_the_end_is_no_divergence(tmp_path):
+    result = result_of(tmp_path, dict(step=2, loss=None), dict(step=2, eval_loss=3.0))
+    assert result == Result("finished", 2, {"eval_loss": 3.0})
+
+
+def test_the_weighted_loss_ranks_members_only_if_they_have_the_same_weights(tmp_path):
+    results = [Result("finished", 1, dict(eval_loss=x, eval_mixture_loss=-x)) for x in (1.0, 2.0)]
+    same, other = (Ranking([mixing(tmp_path, 1), mixing(tmp_path, weight)], results) for weight in (1, 3))
+    assert [run["loss"] for run in same.as_json()] == [-2, -1]
+    assert [run["loss"] for run in other.as_json()] == [1, 2]
