@@ -85,7 +85,7 @@ def joined_to_parent(run: RunLog, family: Sequence[RunLog]) -> RunLog:
 def describe_fork(run: RunLog, family: Sequence[RunLog]) -> str:
     fork = fork_of(run)
     if fork is None:
-        return "no branch"
+        return "the first of its line"
     parent = parent_among(family, fork)
     name = parent.name if parent else f"{fork['folder']}, whose log is no longer there,"
     return f"a branch of {name} from step {fork['step']:,}"
