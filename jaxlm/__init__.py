@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from jaxlm.monitor.metrics_file import read_metrics
     from jaxlm.objectives.causal_lm.objective import CausalLM
 
-__version__ = "0.1.0"
 __all__ = [
     "CausalLM",
     "Components",

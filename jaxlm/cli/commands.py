@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from jaxlm import __version__
 from jaxlm.base.errors import ConfigError, DataError, RunError, error_message, exit_status, printable
+from jaxlm.base.version import VERSION
 from jaxlm.cli import (
     average,
     eval,
@@ -49,7 +49,7 @@ COMMANDS = {
 
 def make_parser() -> Parser:
     parser = Parser(prog="jaxlm", description="A language-model trainer. `jaxlm COMMAND --help` shows an example.")
-    parser.add_argument("--version", action="version", version=f"jaxlm {__version__}")
+    parser.add_argument("--version", action="version", version=f"jaxlm {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         text = module.__doc__ or ""

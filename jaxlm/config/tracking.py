@@ -24,7 +24,8 @@ class TrackedDict(ConfigDict):
 
     def _start(self, rank: int, assigned: frozenset[tuple[str, int]]) -> None:
         """Later assignments go to the layer `rank`."""
-        vars(self).update(_rank=rank, _assigned=assigned)
+        object.__setattr__(self, "_rank", rank)  # or they would become keys
+        object.__setattr__(self, "_assigned", assigned)
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)

@@ -62,7 +62,7 @@ class RunConsole:
         if log.isEnabledFor(logging.INFO) and console.is_terminal and not console.is_dumb_terminal:
             columns = (
                 TextColumn("step {task.completed:,}/{task.total:,}"),
-                BarColumn(None),
+                BarColumn(None, table_column=Column(ratio=1)),
                 TextColumn("{task.description}", table_column=Column()),  # which wraps in a narrow terminal
             )
             self.bar = Progress(*columns, console=console, refresh_per_second=4, expand=True)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-import jaxlm
+from jaxlm.base.version import VERSION
 from jaxlm.cli.commands import COMMANDS
 from jaxlm.main import run_command
 from jaxlm.plan import hardware
@@ -63,4 +63,4 @@ def test_each_commands_help_has_an_example(command):
 def test_the_version_needs_no_command(capsys):
     with pytest.raises(SystemExit) as stop:
         run_command(["--version"])
-    assert (stop.value.code, capsys.readouterr().out) == (0, f"jaxlm {jaxlm.__version__}\n")
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"jaxlm {VERSION}\n")

@@ -73,7 +73,7 @@ def test_gcs_is_prepared_from_and_into_and_trained_from_and_a_denial_is_named(bu
     assert prepare("gs://bucket/raw/*.jsonl", "gs://bucket/out/pair") == 0
     for name in ("raw", "out/shards", "out/pair"):
         np.testing.assert_array_equal(some_batches(f"gs://bucket/{name}"), some_batches(raw))
-    with pytest.raises(DataError, match="No file matches gs://buckett/raw"):
+    with pytest.raises(DataError, match="gs://buckett/raw is in no bucket"):
         open_batches("gs://buckett/raw")
     bucket.status = 403
     with pytest.raises(DataError, match=r"is denied.*GOOGLE_APPLICATION_CREDENTIALS") as denied:

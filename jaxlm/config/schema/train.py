@@ -93,6 +93,7 @@ class TrainConfig:
         None,
         "`RUN` or `RUN/checkpoints/STEP`: a new run goes on from there, with its optimizer and its place in the data.",
         resume="source",
+        tag="path",
     )
     remat: Literal["none", "selective", "full"] = setting(
         "none",

@@ -1,0 +1,3 @@
+"""The version of jaxlm. The build reads it from here."""
+
+VERSION = "0.1.0"
