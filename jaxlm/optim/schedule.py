@@ -139,7 +139,7 @@ def xla_joins_constant_factors() -> bool:
     return (probe.compile().as_text() or "").count(" multiply(") == 1
 
 
-def warmup_rate(shape: str, rates: Rates, taken: Array, warmup: float) -> Array:
+def warmup_rate(shape: str, rates: Rates, taken: Array, warmup: float) -> ArrayLike:
     done = taken if shape == "linear" else jnp.log1p(taken)
     whole = max(warmup, 1) if shape == "linear" else np.log(max(warmup, 2))
     # A rate must have the same bits whether its levels are a step's arguments or its constants.
@@ -156,6 +156,7 @@ def phase_rate(config: Config, phase: Phase, rates: Rates, step: Array) -> Array
         factor = jnp.sqrt(max(warmup, 1) / jnp.maximum(taken, 1)) * has_not_ended
     elif schedule.exponent != 1:
         factor = factor**schedule.exponent
+    decayed: ArrayLike
     if schedule.kind in ("inverse_sqrt", "linear_floored"):
         decayed = jnp.maximum(rates.peak * factor, rates.floor)
     elif schedule.kind == "constant":

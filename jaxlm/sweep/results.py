@@ -16,6 +16,7 @@ from jaxlm.sweep.record import read_versioned, write_versioned
 FILE_NAME = "result.json"
 Status = Literal["finished", "unfinished", "failed", "diverged"]
 ORDER = get_args(Status)
+FEWEST_SKIPPED = 3  # updates in a row, for a run that ends before it would have rolled back
 LOSSES = ("eval_mixture_loss", "eval_loss", "loss")  # the first that the members have ranks them
 
 
@@ -35,9 +36,11 @@ class Result:
 def result_from_log(workdir: Path, has_ended: bool) -> Result:
     latest: dict[str, tuple[int, float | None]] = {}  # each loss, with its step
     rollbacks = 0
+    skipped = 0  # the last updates, in a row
     row: dict[str, Any] = {}
     for row in read_rows(workdir):
         latest |= {name: (row["step"], row[name]) for name in LOSSES if name in row}
+        skipped = row.get("overflows_in_a_row", skipped)
         rollbacks += row.get("event") == "rollback"
     if row.get("event") == "gave_up":
         cause = f"at step {row['step']:,} {row['reason']}, after {rollbacks} rollbacks"
@@ -50,6 +53,8 @@ def result_from_log(workdir: Path, has_ended: bool) -> Result:
     judged = next((name for name in LOSSES if name in latest), None)
     if judged and judged not in losses:
         return Result("diverged", step, cause=f"its last {judged} is not finite")
+    if skipped >= FEWEST_SKIPPED:
+        return Result("diverged", step, cause=f"its last {skipped} updates were not finite")
     return Result("finished", step, losses, stop or (f"it took {rollbacks} rollbacks" if rollbacks else None))
 
 

@@ -30,7 +30,7 @@ def check_members(members: Sequence[Member]) -> None:
     for member in members:
         check_apart_from_parent(member.config, member.workdir)
         saving = replace(member.config.checkpoint, mirror=None)
-        config = replace(member.config, checkpoint=saving, resume=Config.resume, trackers=Config.trackers)
+        config = replace(member.config, checkpoint=saving, trackers=Config.trackers)
         kind = (member.overrides.get("config"), replace(without_hyperparameters(config), components=Config.components))
         if kind in checked:
             continue

@@ -37,7 +37,7 @@ class Summary:
 
     def text(self) -> str:
         lines = ["", self.ranking.text(), "", *self.laws.formulas()]
-        if self.ranking.metric == "loss" and any(result.losses for _, result in self.ranking.ranked):
+        if self.ranking.metric == "loss" and any(result.status == "finished" for _, result in self.ranking.ranked):
             lines.append(
                 "The ranking is by one training batch's loss. For a held-out one, see eval.every and data.split."
             )

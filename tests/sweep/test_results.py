@@ -23,8 +23,13 @@ def test_a_run_that_ends_on_a_loss_that_is_not_finite_has_diverged_however_good_
     assert (result.status, result.losses, result.cause) == ("diverged", {}, "its last eval_loss is not finite")
 
 
+def test_so_has_one_that_ends_among_updates_that_are_not_finite_before_it_can_roll_back(tmp_path):
+    result = result_of(tmp_path, dict(step=5, loss=5.5, overflows_in_a_row=4), dict(step=5, eval_loss=5.5))
+    assert (result.status, result.cause) == ("diverged", "its last 4 updates were not finite")
+
+
 def test_one_bad_batch_at_the_end_is_no_divergence(tmp_path):
-    result = result_of(tmp_path, dict(step=2, loss=None), dict(step=2, eval_loss=3.0))
+    result = result_of(tmp_path, dict(step=2, loss=None, overflows_in_a_row=1), dict(step=2, eval_loss=3.0))
     assert result == Result("finished", 2, {"eval_loss": 3.0})
 
 
