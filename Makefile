@@ -66,7 +66,7 @@ $(VENV)/.dev $(VENV)/.plan: $(VENV)/.%: pyproject.toml | $(BIN)/python
 .venv-oracle/.oracle: pyproject.toml
 	$(or $(shell sh .ci/find-python 3.11),$(error The oracle tests need Python 3.11)) -m venv .venv-oracle
 	.venv-oracle/bin/python -m pip install --quiet -e ".[dev]" torch==2.13.0 "transformers>=5" accelerate
-	.venv-oracle/bin/python -m pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0
+	.venv-oracle/bin/python -m pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0 peft==0.22.0
 	touch $@
 
 # Apart from JAX, since PyTorch pins CUDA libraries of its own. For an older driver, add its index to TORCH.

@@ -40,6 +40,7 @@ GPUS = {
     "quickstart": 8,
 }
 LARGE_GPUS = {"llama3_8b": 8, "llama3_8b:128k": 16, "mixtral_8x7b": 32, "llama3_70b": 64}
+LARGE_GPUS |= {"llama3_8b_lora": 1}
 LARGE_GPUS |= {"bert_large_phase2": 16, "bert_large_phase2:published": 16}
 SPARSE_GPUS = {"olmoe_1b_7b": 8, "moonlight_16b_a3b": 8, "qwen3_30b_a3b": 16, "deepseek_v3": 1024}
 

@@ -149,6 +149,15 @@ def whole_sparse(name: str) -> list[Figure]:
     ]
 
 
+def lora() -> list[Figure]:
+    compiled = step("llama3_8b_lora", ("train.init_from", None))
+    jax.clear_caches()
+    return [
+        Figure("llama3_8b_lora peak GiB", compiled.peak / GIB, high=30),
+        Figure("llama3_8b_lora formula over peak", compiled.formula / compiled.peak, FORMULA_LOW, FORMULA_HIGH),
+    ]
+
+
 def bert(name: str) -> list[Figure]:
     compiled = step(name)
     jax.clear_caches()
@@ -173,6 +182,9 @@ MEMORY_CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "local_experts": ("d1152_L12", SPARSE),
     "expert_capacity": ("d1152_L12", SPARSE | {"model.moe.capacity_factor": 1.25, "mesh.expert": 4}),
     "multi_token": ("d1536_L16", {"model.layers": 4, "model.mtp.depth": 1, "mesh.zero": 3, "train.remat": "full"}),
+    "adapters": ("llama3_8b_lora", {"model.layers": 4, "train.init_from": None, "train.remat": "none"}),
+    "split_base": ("llama3_8b", {"model.layers": 4, "lora.rank": 16, "train.remat": "selective"}),
+    "reference": ("d1536_L16", SMALL | {"objective": "dpo", "model.z_loss": 0, "data.isolate_documents": False}),
     "gathered_streams": ("llama3_70b", {"model.layers": 4}),
 }
 
@@ -193,4 +205,4 @@ if __name__ == "__main__":
     checks = AXES | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
     checks |= {name: functools.partial(bert, name) for name in ("bert_large_phase2", "bert_large_phase2:published")}
     checks |= {name: functools.partial(whole_sparse, name) for name in SPARSE_GPUS}
-    report(checks, sys.argv[1:])
+    report(checks | {"lora": lora}, sys.argv[1:])

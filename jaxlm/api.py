@@ -50,6 +50,10 @@ def _complete(config: ConfigDict, components: Components | None) -> Config:
         from jaxlm.pretrained.source_settings import with_source
 
         parsed = with_source(parsed)
+    if parsed.distill.teacher:
+        from jaxlm.pretrained.teacher import with_teacher
+
+        parsed = with_teacher(parsed)
     return complete_config(parsed)
 
 
@@ -71,13 +75,11 @@ def init_state(config: ConfigDict, devices: Devices = None, components: Componen
     if branch:
         return branch.state(_plan(branch.config, devices))
     plan = _plan(_complete(config, components), devices)
-    source = plan.config.train.init_from
-    if not source:
+    if not (plan.config.train.init_from or plan.config.teacher):
         return plan.init_state()
-    from jaxlm.pretrained.init_from import load_params
-    from jaxlm.pretrained.open import open_model
+    from jaxlm.training.saved_models import state_from_names
 
-    return plan.init_state(load_params(open_model(source), plan.layout.stored, plan.config))
+    return state_from_names(plan)
 
 
 def make_train_step(

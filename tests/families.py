@@ -1,6 +1,7 @@
 """A tiny model of each family, with odd sizes and every option that the family has."""
 
 import copy
+import dataclasses
 import json
 
 import jax
@@ -122,6 +123,13 @@ def theirs(name, **options):
     )
     assert not any(report[key] for key in ("missing_keys", "unexpected_keys", "mismatched_keys")), report
     return model.eval().requires_grad_(False)
+
+
+def model_holding(source, params, folder):
+    """The model of `source` in transformers, with these arrays as its weights."""
+    saved = dataclasses.replace(open_model(source), weights=lambda: InMemory(jax.device_get(params)))
+    export(saved, folder, "float32")
+    return theirs(str(folder))
 
 
 def their_logits(model, tokens):

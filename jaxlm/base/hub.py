@@ -13,6 +13,7 @@ EMA = "ema"  # after a run or a checkpoint, as in `RUN/ema`: the moving average 
 WAYS_TO_NAME = {
     "tokenizer": "bytes, a hub name, a tokenizer.json or its folder",
     "model": "a run folder, a checkpoint, a Hugging Face folder or a hub name",
+    "adapter": "a PEFT adapter's folder or hub name",
 }
 
 
@@ -52,7 +53,8 @@ def commit_of(name: str, kind: str) -> str | None:
     """The commit that a hub name's files come from. None for a path."""
     if is_local(name) or name == "bytes":
         return None
-    find_file(name, MAIN_FILE[kind], kind)
+    if find_file(name, MAIN_FILE[kind], kind) is None and kind == "model":
+        find_file(name, MAIN_FILE["adapter"], "adapter")
     return repository(name).commit
 
 

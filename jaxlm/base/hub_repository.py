@@ -8,7 +8,7 @@ from jaxlm.base.errors import DataError, errno_of, is_transient
 from jaxlm.base.log import warn_once
 from jaxlm.base.paths import cache_folder, nearest_path, recall, remember
 
-MAIN_FILE = {"tokenizer": "tokenizer.json", "model": "config.json"}
+MAIN_FILE = {"tokenizer": "tokenizer.json", "model": "config.json", "adapter": "adapter_config.json"}
 
 
 class Repository:

@@ -23,6 +23,7 @@ from jaxlm.config.schema.keys import names_where
 from jaxlm.data.reading import CURRENT, Reading, reading_of
 from jaxlm.data.tokenize.tokenizer import Tokenizer
 from jaxlm.data.tokenize.tokenizer_files import settings_for
+from jaxlm.forward.build import specs_of
 
 
 class Weights(Protocol):
@@ -99,6 +100,14 @@ class SavedModel:
                 f"{self.model.vocab_size:,}. Name the one that it was trained with: --tokenizer=NAME."
             )
         return tokenizer
+
+
+def source_shapes(saved: SavedModel, weights: Weights) -> dict[str, tuple[int, ...]]:
+    """Of what it holds. A run's own list has what its components added too."""
+    if hasattr(weights, "shapes"):
+        return weights.shapes()
+    missing = getattr(weights, "missing", ())
+    return {name: spec.shape for name, spec in specs_of(saved.model).items() if name not in missing}
 
 
 def stated_ends(generation: Mapping[str, Any]) -> list[int]:

@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxlm.plan.summary import summarise
     from jaxlm.plan.text import as_text
     from jaxlm.pretrained.source_settings import with_source
+    from jaxlm.pretrained.teacher import with_teacher
 
     hardware = named_hardware(args.hardware, args.memory_gib, args.peak_tflops, args.gpus_per_host, args.network_gbps)
     summary_of = functools.partial(
@@ -95,6 +96,8 @@ def run(args: argparse.Namespace) -> None:
         if not is_model_known(config):
             raise
         print(f"Warning: {error} This plan is for the config's own model.", file=sys.stderr)
+    with messages_beside_output():
+        config = with_teacher(config)
     try:
         config = complete_config(config)
     except DataError as error:

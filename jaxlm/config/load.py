@@ -76,7 +76,7 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     for key, value in overrides.items():
         path = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
         values = assign(Config, values, path, value, ".".join(path))
-    parsed = dataclasses.replace(parse_section(Config, values), components=config.components)
+    parsed = dataclasses.replace(parse_section(Config, values), components=config.components, teacher=config.teacher)
     keys = (each for key, value in overrides.items() for each in keys_in(key, value))
     return with_stated(parsed, config.stated.then(keys))
 

@@ -13,9 +13,9 @@ from jaxlm.config.components import check_signature, component_errors
 from jaxlm.config.schema import Config, ModelConfig
 from jaxlm.config.schema.implications import is_set, unread_keys
 from jaxlm.config.schema.objectives import CAUSAL as CAUSAL
-from jaxlm.config.schema.objectives import IMAGES, MASKED, RETRIEVAL, SPANS, TEXT_ENCODERS
+from jaxlm.config.schema.objectives import DPO, IMAGES, MASKED, RETRIEVAL, SPANS, TEXT_ENCODERS
 
-FOLDERS = {CAUSAL: "causal_lm", MASKED: "bert", SPANS: "squad", RETRIEVAL: "retrieval", IMAGES: "vit"}
+FOLDERS = {CAUSAL: "causal_lm", MASKED: "bert", SPANS: "squad", RETRIEVAL: "retrieval", IMAGES: "vit", DPO: "dpo"}
 OBJECTIVE_METHODS = {
     "fields": (),
     "examples": ("path", "encode"),
@@ -46,9 +46,13 @@ class ObjectiveSpec(abc.ABC):
     is_decoder = False  # its attention is causal, and it can generate
     reads_images = False
     needs_whole_batch = False  # a row's loss depends on the other rows
+    has_reference = False  # its loss compares the model's `scores` with those that it had before the first step
     writes_predictions = False
     takes_user_layers = True
     usual_length: int | None = None  # of a sequence, for a published model that does not tell
+
+    def objective_for(self, config: Config) -> str:
+        return self.objective
 
     def resolve_model(self, model: ModelConfig) -> ModelConfig:
         return model

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 from jaxlm.base.errors import ConfigError, either
 from jaxlm.config.batch_sizes import batch_sizes, check_ramp
+from jaxlm.config.distill import check_distill
 from jaxlm.config.layouts import check_layout
+from jaxlm.config.lora import check_lora
 from jaxlm.config.model import resolve_model
 from jaxlm.config.objectives import resolve_objective
 from jaxlm.config.optimizer import check_pattern, resolve_optimizer
@@ -68,6 +70,8 @@ def resolve(config: Config) -> Config:
     check_needs(config)
     if is_model_known(config):
         check_layout(config)
+    check_lora(config)
+    check_distill(config)
     check_tasks(config.eval)
     check_safeguards(config)
     if config.stats.dump:

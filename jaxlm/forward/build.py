@@ -13,10 +13,12 @@ from jax.sharding import Sharding
 
 from jaxlm.base.errors import ConfigError
 from jaxlm.config.components import check_signature, component_errors
+from jaxlm.config.distill import without_teacher
 from jaxlm.config.objectives import objective_spec, user_objective
 from jaxlm.config.schema import Config, MeshConfig, ModelConfig, TrainConfig
 from jaxlm.forward.objective import Objective
 from jaxlm.model.init import init_params
+from jaxlm.model.lora import add_lora
 from jaxlm.model.params import Params, Specs, name_parameters, param_specs
 from jaxlm.model.transformer import Options, Transformer
 from jaxlm.model.user_layers import Stateless, adopt_parameters, is_same_function
@@ -25,7 +27,7 @@ from jaxlm.model.user_layers import Stateless, adopt_parameters, is_same_functio
 def make_objective(config: Config) -> Objective:
     if config.components.objective:
         return user_objective(config)
-    return pkgutil.resolve_name(objective_spec(config).objective)(config)
+    return pkgutil.resolve_name(objective_spec(config).objective_for(config))(config)
 
 
 def build(config: Config, options: Options) -> tuple[Transformer, Params]:
@@ -33,6 +35,9 @@ def build(config: Config, options: Options) -> tuple[Transformer, Params]:
     objective = make_objective(config)
     model = objective.make_model(options)
     name_parameters(model)
+    if config.lora.rank:
+        model.number_layers()
+        add_lora(model, config.lora, trains_head=not objective_spec(config).is_decoder)
     values = add_components(model, objective, config) if config.components.change_the_model else {}
     model.number_layers()
     return model, values
@@ -93,11 +98,12 @@ _architecture = functools.lru_cache(maxsize=8)(Architecture)
 
 
 def architecture_of(config: Config | ModelConfig) -> Architecture:
-    """A `ModelConfig` gives that of the model with no components."""
+    """Without any teacher. A `ModelConfig` gives that of the model with no components and no adapters."""
     if isinstance(config, ModelConfig):
         return _architecture(Config(objective=config.objective, model=config))  # type: ignore[arg-type]
     if not config.components.change_the_model:
-        return architecture_of(config.model)
+        return _architecture(Config(config.model.objective, config.model, lora=config.lora))  # type: ignore[arg-type]
+    config = without_teacher(config)
     layout: dict[str, Any] = {key: getattr(TrainConfig, key) for key in ("micro_batch", "remat", "remat_layers")}
     return _architecture(replace(config, mesh=MeshConfig(), train=replace(config.train, **layout)))
 
@@ -126,7 +132,17 @@ def check_blocks_are_alike(model: Transformer, layers: list[int], key: str) -> N
         specs, structure = jax.tree.flatten(model.layers[layer])
         return structure, [(spec.shape, spec.axes, spec.role) for spec in specs]
 
+    def adapted(layer: int) -> list[str]:
+        return [
+            spec.name.split(".", 2)[2] for spec in jax.tree.leaves(model.layers[layer]) if spec.adapts or spec.origin
+        ]
+
     for layer in layers:
+        if adapted(layer) != adapted(layers[0]):
+            raise ConfigError(
+                f"Under {key}, layers {layers[0]} and {layer} share one program, and lora.targets or lora.unfrozen "
+                f"treats them differently. Choose the same in every layer, or leave out {key}."
+            )
         if form(layer) != form(layers[0]):
             raise ConfigError(
                 f"Under {key}, layers {layers[0]} and {layer} share one program, and the components make them differ "

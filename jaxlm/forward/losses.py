@@ -17,6 +17,7 @@ Batch = Mapping[str, Any]  # of JAX or NumPy arrays
 WEIGHT_SCALE = "weight_scale"  # makes the global batch's weights add up to 1, or to the loss scale
 ROW_WEIGHTS = "row_weights"  # these add up likewise, and are equal for all rows but padding
 DROPOUT_SEED = "dropout_seed"  # only in training
+REFERENCE_SCORES = "reference_scores"  # only for an objective that has a reference
 
 
 @dataclass

@@ -24,6 +24,8 @@ from jaxlm.ops.routing import Routing
 from jaxlm.parallel.collectives import all_gather, local_shard, shard_count
 from jaxlm.parallel.zero import gather_sharded
 
+OUTER = ("embedding", "head")  # the stages that are in no block
+
 
 def options_for(config: Config, platform: str, capability: float) -> Options:
     return Options(
@@ -36,6 +38,7 @@ def options_for(config: Config, platform: str, capability: float) -> Options:
         fp8=config.precision.fp8_scaling if config.precision.fp8 else None,
         loss_chunk=loss_chunk(config, platform),
         grouped_matmul=make_grouped_matmul(config, platform, capability),
+        target=(platform, capability),
     )
 
 
@@ -45,7 +48,7 @@ class ModelWithLoss:
         self.objective = make_objective(config)
         self.model = declare_model(config, options_for(config, platform, capability))
         self.specs = param_specs(self.model)
-        if config.components.change_the_model:
+        if config.components.change_the_model or config.lora.rank:
             self.check_shared_programs()
 
     def check_shared_programs(self) -> None:
@@ -58,7 +61,7 @@ class ModelWithLoss:
 
     def bind(self, params: Params) -> Transformer:
         """Under ZeRO-3 each block gathers its own weights. The compiler drops the other gathers that are unused."""
-        outer = {name: gather_sharded(x) for name, x in params.items() if self.specs[name].stage != "layer"}
+        outer = {name: gather_sharded(x) for name, x in params.items() if self.specs[name].stage in OUTER}
         return bind(self.model, params | outer)
 
     def context(self, batch: Batch) -> Context:
@@ -94,6 +97,7 @@ class ModelWithLoss:
     def objective_loss(self, model: Transformer, x: HiddenStates, batch: Batch) -> Means:
         with self.errors_of("transform_model"):
             hidden = model.finish(x)
+        batch = self.objective.extend_batch(model, batch)
         if self.config.components.objective:
             model = self.hide_split_weights(model)
         with self.errors_of("objective"):

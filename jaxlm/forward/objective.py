@@ -45,6 +45,14 @@ class Objective(abc.ABC):
     def make_head(self) -> nnx.Module | None:
         return None
 
+    def extend_batch(self, model: Transformer, batch: Batch) -> Batch:
+        """Adds what the loss needs of whole sequences, before one that is `per_token` gets a part of them."""
+        return batch
+
+    def scores(self, model: Transformer, hidden: HiddenStates, batch: Batch) -> Array:
+        """With a reference: some numbers for each row. `loss` finds the reference's in the batch."""
+        raise NotImplementedError
+
     def positions(self, batch: Batch) -> Array:
         return batch["positions"] if "positions" in batch else jnp.arange(batch["inputs"].shape[1])[None]
 
@@ -86,10 +94,15 @@ class Objective(abc.ABC):
     def check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
         if self.examples is None and objective_spec(self.config).is_decoder:
             return check_text_shapes(shapes)
-        rows = shapes.get("weights", (0,))[:1]
-        wanted = {name: (*rows, *field.shape) for name, field in self.fields().items()}
-        if shapes != wanted:
-            raise DataError(f"A batch for this {self.config.objective} config holds {wanted}. This one holds {shapes}.")
+        check_exact_shapes(self, shapes)
+
+
+def check_exact_shapes(objective: Objective, shapes: dict[str, tuple[int, ...]]) -> None:
+    rows = shapes.get("weights", (0,))[:1]
+    wanted = {name: (*rows, *field.shape) for name, field in objective.fields().items()}
+    if shapes != wanted:
+        name = objective.config.objective
+        raise DataError(f"A batch for this {name} config holds {wanted}. This one holds {shapes}.")
 
 
 REQUIRED_FIELDS = ("inputs", "targets", "weights")

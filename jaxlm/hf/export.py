@@ -52,14 +52,19 @@ def export(saved: SavedModel, out: Path, dtype: str, shard_bytes: int = SHARD_BY
     weights = saved.weights()
     with appearing_whole(out) as folder:
         texts |= write_weights(folder, Naming(saved.model, FAMILIES[kind]), weights, jnp.dtype(dtype), shard_bytes)
-        for name, text in texts.items():
-            (folder / name).write_text(text, "utf-8")
-        marker = json.dumps({"format": FORMAT, "files": checksums(folder, [file.name for file in folder.iterdir()])})
-        (folder / MARKER).write_text(marker)
-        for file in folder.iterdir():
-            shutil.copymode(folder / MARKER, file)  # safetensors lets only the owner read
-            sync(file)
+        seal(folder, texts)
     return FAMILIES[kind].title
+
+
+def seal(folder: Path, texts: dict[str, str]) -> None:
+    """Adds the text files to the weights, and the marker."""
+    for name, text in texts.items():
+        (folder / name).write_text(text, "utf-8")
+    marker = json.dumps({"format": FORMAT, "files": checksums(folder, [file.name for file in folder.iterdir()])})
+    (folder / MARKER).write_text(marker)
+    for file in folder.iterdir():
+        shutil.copymode(folder / MARKER, file)  # safetensors lets only the owner read
+        sync(file)
 
 
 def check_components(saved: SavedModel) -> None:

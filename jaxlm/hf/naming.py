@@ -105,25 +105,33 @@ class Naming:
     def recodings(self, part: Part) -> list[Recoding]:
         return [each for each in self.family.recodings if re.search(f"{each.parameters}$", part.name)]
 
-    def joined(self, tensor: str, values: Sequence[np.ndarray]) -> np.ndarray:
-        """Their tensor, from the values of its parts."""
+    def joined_outputs(self, tensor: str, values: Sequence[np.ndarray]) -> np.ndarray:
+        """The parts' last axes as one, in their order."""
         first = self.parts[tensor][0]
         x = values[0]
         if len(values) > 1:
             x = np.concatenate([self.in_groups(value, first) for value in values], -1).reshape(*x.shape[:-1], -1)
         for recoding in self.recodings(first):
             x = recoding.write(x, self.model)
-        return (x.mT if self.is_transposed(first) else x).reshape(self.shape(tensor))
+        return x
 
-    def split(self, tensor: str, x: np.ndarray) -> Iterator[tuple[Part, np.ndarray]]:
+    def split_outputs(self, tensor: str, x: np.ndarray) -> list[np.ndarray]:
         first, *_ = parts = self.parts[tensor]
-        x = x.reshape(len(x), -1) if x.ndim == 4 else x
-        x = x.mT if self.is_transposed(first) else x
         for recoding in self.recodings(first):
             x = recoding.read(x, self.model)
-        values = [x]
-        if len(parts) > 1:
-            x = self.in_groups(x, first)
-            ends = np.cumsum([part.shape[-1] for part in parts[:-1]]) // x.shape[-2]
-            values = np.split(x, ends, -1)
+        if len(parts) == 1:
+            return [x]
+        grouped = self.in_groups(x, first)
+        ends = np.cumsum([part.shape[-1] for part in parts[:-1]]) // grouped.shape[-2]
+        return [value.reshape(*x.shape[:-1], -1) for value in np.split(grouped, ends, -1)]
+
+    def joined(self, tensor: str, values: Sequence[np.ndarray]) -> np.ndarray:
+        """Their tensor, from the values of its parts."""
+        x = self.joined_outputs(tensor, values)
+        return (x.mT if self.is_transposed(self.parts[tensor][0]) else x).reshape(self.shape(tensor))
+
+    def split(self, tensor: str, x: np.ndarray) -> Iterator[tuple[Part, np.ndarray]]:
+        parts = self.parts[tensor]
+        x = x.reshape(len(x), -1) if x.ndim == 4 else x
+        values = self.split_outputs(tensor, x.mT if self.is_transposed(parts[0]) else x)
         return ((part, value.reshape(part.shape)) for part, value in zip(parts, values, strict=True))

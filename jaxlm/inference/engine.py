@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jaxlm.base.errors import ConfigError
 from jaxlm.base.heartbeat import heartbeat
 from jaxlm.config.component_support import require_per_token
+from jaxlm.config.distill import without_teacher
 from jaxlm.config.layouts import tensor_sizes
 from jaxlm.config.schema import Config, MeshConfig, ModelConfig, PrecisionConfig
 from jaxlm.forward.build import specs_of
@@ -27,7 +28,7 @@ from jaxlm.ops.grouped.check import with_checked_kernel
 from jaxlm.ops.scaling import soft_capped
 from jaxlm.parallel.mesh import batch_sharding, compute_capability, make_mesh, replicated, target_platform
 from jaxlm.step.layout import Layout
-from jaxlm.step.state import StepPlan
+from jaxlm.step.state import StepPlan, TrainState
 
 QUERY_CHUNK = 512
 KeysByHead = Float[Array, "batch kv_heads keys dim"]
@@ -51,7 +52,7 @@ def for_inference(config: Config, dtype: Any, mesh: MeshConfig) -> Config:
     """A capacity belongs to a whole training sequence. Here no token is dropped."""
     moe = replace(config.model.moe, capacity_factor=None)
     return replace(
-        config,
+        without_teacher(config),
         model=replace(config.model, scan_layers=False, attention="auto", moe=moe),
         mesh=mesh,
         precision=PrecisionConfig(compute=dtype),
@@ -87,6 +88,10 @@ class Engine:
             x = self.layout.to_shards({name: x})[name]
             sharding = NamedSharding(self.mesh, self.layout.shard_specs[name])
             self.weights[name] = jax.device_put(x, sharding).block_until_ready()
+
+    def load_state(self, state: TrainState) -> None:
+        """A run's live weights. A teacher's and a reference's stay out."""
+        self.load((name, x) for name, x in (state.frozen | state.params).items() if name in self.model.specs)
 
     def overflow(self) -> ConfigError:
         cure = "Use bfloat16 or float32." if self.dtype == jnp.float16 else "Check its weights, or take earlier ones."

@@ -80,7 +80,7 @@ class Evaluation:
         if self.shares:
             metrics.setdefault("eval_mixture_loss", mixture_loss(self.shares, int(state.step), metrics))
         if self.scorer:
-            self.engine.load(state.params.items())
+            self.engine.load_state(state)
             metrics |= self.scorer(self.engine)
             self.engine.weights.clear()
         return metrics
@@ -104,7 +104,7 @@ class Evaluation:
             metrics |= self.ema_metrics(state)
         if self.tasks:
             tasks_began = time.perf_counter()
-            self.engine.load(state.params.items())
+            self.engine.load_state(state)
             try:
                 metrics |= named(self.tasks.score(self.model))
             except (ConfigError, DataError) as error:  # some faults need real answers to show, and are not worth a run

@@ -41,7 +41,7 @@ class Sampler:
             return completion.has_stopped
 
         try:
-            self.engine.load(state.params.items())
+            self.engine.load_state(state)
             self.generator.generate([completion.prompt], [completion.limit], has_ended, self.sampling)
         finally:
             self.engine.weights.clear()  # the next step needs the room

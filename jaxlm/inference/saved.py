@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxlm.base.errors import ConfigError, some
 from jaxlm.base.log import warn_once
-from jaxlm.checkpoint.saved import SavedModel, Weights
+from jaxlm.checkpoint.saved import SavedModel, Weights, source_shapes
 from jaxlm.cluster.process import all_devices, own_process, use_compile_cache
 from jaxlm.config.load import override
 from jaxlm.config.objectives import objective_spec
@@ -27,7 +27,7 @@ from jaxlm.inference.engine import Engine, least_tensor_split
 from jaxlm.inference.held_out import totals
 from jaxlm.inference.scoring import PASS_TOKENS
 from jaxlm.ops.grouped.check import with_checked_kernel
-from jaxlm.pretrained.init_from import load_params, source_shapes
+from jaxlm.pretrained.init_from import load_params
 from jaxlm.step.compile import jit_eval_step
 from jaxlm.step.component_checks import check_components
 from jaxlm.step.state import StepPlan, TrainState

@@ -52,7 +52,8 @@ class Experts(nnx.Module):
         if biases:  # each device of a tensor group adds a share, since their results are summed
             biases["down"] /= shard_count("mlp")
         scales = {name: matrix.scales.get_value() for name, matrix in matrices.items() if self.fp8}
-        return Parameters(weights, biases, scales)
+        factors = {name: matrix.lora.factors() for name, matrix in matrices.items() if matrix.lora is not None}
+        return Parameters(weights, biases, scales, factors)
 
     def dropless(self, x: HiddenStates, experts: Assigned, gates: Gates, context: Context) -> HiddenStates:
         mlp = functools.partial(expert_mlp, context.grouped_matmul, self.activation, self.fp8)

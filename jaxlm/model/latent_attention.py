@@ -44,8 +44,8 @@ class LatentAttention(Attention):
         return self.attend(q, *self.expand(compressed, heads=q.shape[2]), context)
 
     def can_absorb(self) -> bool:
-        """A user's variant reads whole keys and values, and a user's `kv_up` may do more than apply its weight."""
-        return self.variant is None and type(self.kv_up) is Linear
+        """A user's variant reads whole keys and values, and a wrapped or adapted `kv_up` is more than its weight."""
+        return self.variant is None and type(self.kv_up) is Linear and self.kv_up.lora is None
 
     def queries(self, x: HiddenStates, context: Context) -> Queries:
         if self.config.mla.query_rank:

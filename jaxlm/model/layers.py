@@ -49,6 +49,7 @@ class Linear(nnx.Module):
         self.bias = nnx.data(declare("bias", **{out_axis: sizes[out_axis]}) if bias else None)
         self.fp8: Fp8Scaling | None = None
         self.sequence_parallel = False
+        self.lora: Any = nnx.data(None)
 
     def use_fp8(self, config: Fp8Scaling) -> None:
         self.fp8 = config
@@ -58,6 +59,9 @@ class Linear(nnx.Module):
         weight = self.weight.get_value()
         tokens = x.reshape(-1, x.shape[-1])  # or on a CPU the weight's gradient would begin with a transposed copy
         y = tokens @ weight if self.fp8 is None else fp8_matmul(tokens, weight, self.scales.get_value(), self.fp8)
+        if self.lora is not None:
+            a, b = self.lora.factors()
+            y += tokens @ a @ b
         return y.reshape(*x.shape[:-1], -1)
 
     def __call__(self, x: Array) -> Array:
@@ -76,6 +80,7 @@ class Matrix(nnx.Module):
         self.weight = declare(role, init, **sizes)
         bias_sizes = {axis: size for axis, size in sizes.items() if axis in ("experts", list(sizes)[-1])}
         self.bias = nnx.data(declare("bias", **bias_sizes) if bias else None)
+        self.lora: Any = nnx.data(None)
 
 
 class Table(nnx.Module):

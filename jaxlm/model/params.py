@@ -17,7 +17,8 @@ from jaxlm.config.schema import ModelConfig
 Params = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
 Role = Literal["matrix", "embedding", "head", "router", "gain", "bias", "balance_bias", "fp8_scales"]
-Stage = Literal["embedding", "layer", "head"]  # below the blocks, in one, or above them
+# Below the blocks, in one, above them, or in a block of a teacher, which runs with the head.
+Stage = Literal["embedding", "layer", "head", "beside"]
 InitFunction = Callable[[Array, tuple[int, ...]], Array]  # from a key and a shape, as in `jax.nn.initializers`
 
 
@@ -42,6 +43,8 @@ class ParamSpec:
     is_spare: bool = False  # it only stands in for another, as a reserved expert does
     of_task: bool = False  # in the objective's own head, which another objective cannot take over
     copy_of: str | None = None  # the name of the parameter whose first value it shares
+    origin: str | None = None  # for a frozen weight that no checkpoint holds, the key of the model that it is read from
+    adapts: str | None = None  # for a factor of LoRA, the weight that it adds to
 
     @property
     def is_matrix(self) -> bool:

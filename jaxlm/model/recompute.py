@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.ad_checkpoint import Offloadable, Recompute, Saveable
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 NAMES_KEPT = {"selective": ("matmul", "attention"), "full": ()}
 
@@ -34,4 +35,18 @@ def finish_together(values: Any) -> Any:
     return values
 
 
-finish_together.defvjp(lambda values: (values, None), lambda _, grads: (lax.optimization_barrier(grads),))
+def _forward(values: Any) -> tuple[Any, Any]:
+    trains = [() if x.perturbed else None for x in jax.tree.leaves(values)]  # the structure is all that is saved
+    return custom_vjp_primal_tree_values(values), trains
+
+
+def _backward(trains: list[Any], grads: Any) -> tuple[Any]:
+    """A frozen weight's gradient stays out of the barrier, or it would have to be computed."""
+    leaves, structure = jax.tree.flatten(grads)
+    wanted = [
+        None if mark is None or isinstance(x, SymbolicZero) else x for x, mark in zip(leaves, trains, strict=True)
+    ]
+    return (jax.tree.unflatten(structure, lax.optimization_barrier(wanted)),)
+
+
+finish_together.defvjp(_forward, _backward, symbolic_zeros=True)

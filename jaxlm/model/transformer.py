@@ -50,6 +50,7 @@ class Options:
     fp8: Fp8Scaling | None = None
     loss_chunk: int = 512
     grouped_matmul: GroupedMatmul = reference_grouped_matmul
+    target: tuple[str, float] | None = None  # the platform and the compute capability that the kernels were chosen for
 
 
 class Transformer(nnx.Module):

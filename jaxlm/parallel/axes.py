@@ -23,6 +23,7 @@ MESH_AXIS: dict[str, str | None] = {
     "experts": EXPERT,
     **dict.fromkeys(("width", "head_dim", "positions", "routes", "operands", "types", "pixels", "outputs")),
     "latent": None,
+    "rank": None,  # of LoRA
     "replicated": None,  # any axis of a user's parameter
 }
 

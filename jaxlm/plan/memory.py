@@ -3,17 +3,20 @@
 import collections
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
 from jaxlm.config.devices import accumulation_steps, micro_batch
+from jaxlm.config.distill import teacher_config
 from jaxlm.config.layer_kinds import block_count
 from jaxlm.config.layouts import slots
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config, MeshConfig
 from jaxlm.forward.build import Architecture, architecture_of, specs_of
+from jaxlm.model.params import ParamSpec
 from jaxlm.ops.attention.kernels import HOPPER, choose_kernel
 from jaxlm.ops.attention.workspace import attention_workspace
 from jaxlm.ops.cross_entropy import loss_chunk
@@ -24,6 +27,7 @@ from jaxlm.parallel.compiler import is_deterministic
 from jaxlm.plan.activations import STREAM_GRADIENTS, backward_bytes, item_bytes, kept_bytes, micro_batch_tokens
 from jaxlm.plan.experts import gathered_rows, reference_scratch, uses_reference
 from jaxlm.plan.hardware import Hardware
+from jaxlm.plan.size import has_frozen_head
 
 KERNEL_SCRATCH = 2**25  # what the compiler sets aside on a GPU even for the smallest model
 LAYERS_GATHERED = 3  # under ZeRO-3: one in use, the next, and a gradient on its way out
@@ -40,13 +44,20 @@ class Sizes(NamedTuple):
 
 
 Arrays = tuple[tuple[tuple[int, ...], tuple[str, ...]], ...]  # each one's shape and logical axes
+Kind = Literal["all", "kept", "frozen", "copied"]
+KINDS: dict[Kind, Callable[[ParamSpec], object]] = {
+    "all": lambda spec: True,
+    "kept": lambda spec: not spec.origin,  # in fp32, and in checkpoints
+    "frozen": lambda spec: spec.origin,
+    "copied": lambda spec: not (spec.origin or spec.adapts),  # for a reference
+}
 
 
 @functools.lru_cache(maxsize=8)
-def distinct_blocks(architecture: Architecture) -> dict[Arrays, set[int | None]]:
+def distinct_blocks(architecture: Architecture, kind: Kind) -> dict[Arrays, set[int | None]]:
     """The numbers of the blocks that have each set of arrays. None stands for what is outside all blocks."""
     arrays = collections.defaultdict(list)
-    for spec in architecture.specs.values():
+    for spec in filter(KINDS[kind], architecture.specs.values()):
         arrays[spec.layer].append((spec.shape, spec.axes))
     blocks = collections.defaultdict(set)
     for block, own in arrays.items():
@@ -68,11 +79,11 @@ def sizes_of(arrays: Arrays, mesh: MeshConfig) -> tuple[float, float, float]:
 
 
 @functools.lru_cache(maxsize=64)
-def _sizes(architecture: Architecture, mesh: MeshConfig, own_layers: frozenset[int]) -> Sizes:
+def _sizes(architecture: Architecture, mesh: MeshConfig, own_layers: frozenset[int], kind: Kind) -> Sizes:
     model = architecture.config.model
     mtp_blocks = set(range(model.layers, block_count(model)))
     stored = shard = whole = largest_layer = mtp = 0.0
-    for arrays, blocks in distinct_blocks(architecture).items():
+    for arrays, blocks in distinct_blocks(architecture, kind).items():
         each_stored, each_shard, each_whole = sizes_of(arrays, mesh)
         held = len(blocks & {None, *own_layers, *mtp_blocks})
         stored += len(blocks) * each_stored
@@ -83,9 +94,26 @@ def _sizes(architecture: Architecture, mesh: MeshConfig, own_layers: frozenset[i
     return Sizes(*map(round, (stored, shard, whole, largest_layer, mtp)))
 
 
-def local_sizes(config: Config) -> Sizes:
+def local_sizes(config: Config, kind: Kind = "all") -> Sizes:
     own_layers = frozenset(layer for _, units in slots(config) for layer in next(filter(None, units)).layers)
-    return _sizes(architecture_of(config), config.mesh, own_layers)
+    return _sizes(architecture_of(config), config.mesh, own_layers, kind)
+
+
+def frozen_sizes(config: Config) -> list[Sizes]:
+    """Of LoRA's base, a reference and a teacher, as far as the run has them. They are stored in the compute type."""
+    sizes = [local_sizes(config, "frozen")]
+    sizes += [local_sizes(config, "copied")] if objective_spec(config).has_reference else []
+    return sizes + ([local_sizes(teacher_config(config))] if config.teacher else [])
+
+
+def frozen_copies(config: Config) -> int:
+    """They need no cast, so a step copies them only to gather or to stack them."""
+    if config.mesh.zero == 3:  # the model's own layers are counted with the rest
+        return LAYERS_GATHERED * local_sizes(teacher_config(config)).largest_layer if config.teacher else 0
+    is_split = config.mesh.pipeline > 1 or (
+        config.mesh.zero and config.mesh.data * config.mesh.expert * config.mesh.context > 1
+    )
+    return sum(sizes.whole for sizes in frozen_sizes(config)) if is_split or config.model.scan_layers else 0
 
 
 @functools.lru_cache(maxsize=8)
@@ -121,7 +149,8 @@ def logits_bytes(config: Config, platform: str) -> int:
     item = item_bytes(config)
     tokens = micro_batch_tokens(config)
     if objective_spec(config).is_decoder:
-        return 2 * item * min(loss_chunk(config, platform), tokens) * head_rows(config)
+        in_fp32 = objective_spec(config).has_reference + 2 * bool(config.teacher)  # the plain loss makes none
+        return (2 * item + 4 * in_fp32) * min(loss_chunk(config, platform), tokens) * head_rows(config)
     return round(
         (4 + item) * tokens * config.mesh.context * objective_spec(config).logits_share(config) * head_rows(config)
     )
@@ -136,11 +165,13 @@ def micro_batch_bytes(config: Config, platform: str, capability: float) -> int:
     """Activations and gradients at the fullest of three moments: the loss, the first layer back, and the last."""
     model = config.model
     mesh = config.mesh
-    sizes = local_sizes(config)
+    sizes = local_sizes(config, "kept")
     kept = kept_bytes(config, platform)  # offloaded ones too: XLA may put off their copies until the backward pass
     head_gradient = 4 * head_rows(config) * model.width * objective_spec(config).is_decoder * (1 + model.mtp.depth)
+    head_gradient *= not has_frozen_head(config)
     backward = backward_bytes(config, platform) + grouped_matmul_bytes(config, platform, capability)
     backward += round(item_bytes(config) * micro_batch_tokens(config) * gathered_rows(config) * model.width)
+    backward *= len(objective_spec(config).sequence_lengths(config)) if objective_spec(config).is_decoder else 1
     streams = STREAM_GRADIENTS * item_bytes(config) * micro_batch_tokens(config) * model.width
     at_loss = kept + logits_bytes(config, platform) + head_gradient + streams
     at_first_layer = kept + head_gradient + backward
@@ -183,10 +214,14 @@ def memory_parts(config: Config, platform: str, capability: float = HOPPER) -> d
     gathered = max(LAYERS_GATHERED * sizes.largest_layer, head + sizes.largest_layer)
     if config.model.mtp.depth:  # its blocks are gathered with the head, and it needs the embedding again
         gathered += sizes.mtp + head
+    sizes = local_sizes(config, "kept")
+    copies = frozen_copies(config) + (sizes.shard + gathered if mesh.zero == 3 else sizes.whole)
+    frozen = item_bytes(config) * sum(each.stored for each in frozen_sizes(config))
     return {
         "weights": 4 * sizes.stored,
+        **({"frozen_weights": frozen} if frozen else {}),
         "optimizer": 0 if config.train.offload_optimizer else optimizer_bytes(config),
-        "compute_weights": item_bytes(config) * (sizes.shard + gathered if mesh.zero == 3 else sizes.whole),
+        "compute_weights": item_bytes(config) * copies,
         "gradient_accumulator": 4 * (sizes.shard if mesh.zero >= 2 else sizes.whole) * accumulates,
         "activations_and_gradients": micro_batch_bytes(config, platform, capability),
         "document_mask": document_mask_bytes(config, platform, capability),

@@ -5,6 +5,7 @@ import functools
 import math
 
 from jaxlm.config.attention import value_dim
+from jaxlm.config.distill import teacher_config
 from jaxlm.config.layer_kinds import block_count, has_attention, window_of
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config
@@ -27,12 +28,12 @@ def active_sizes(architecture: Architecture) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=8)
-def matrix_sizes(architecture: Architecture) -> collections.Counter[str]:
+def matrix_sizes(architecture: Architecture, only_frozen: bool = False) -> collections.Counter[str]:
     """What a token uses of one tower's blocks, by stage. Those of multi-token prediction are in the head's."""
     sizes = collections.Counter[str]()
     for name, size in active_sizes(architecture).items():
         spec = architecture.specs[name]
-        if spec.is_matrix and spec.layer is not None and not spec.copy_of:
+        if spec.is_matrix and spec.layer is not None and not spec.copy_of and (spec.origin or not only_frozen):
             sizes[spec.stage] += size
     return sizes
 
@@ -48,9 +49,30 @@ def head_flops(config: Config) -> int:
 
 
 def flops_per_token(config: Config) -> int:
-    """Forward and backward, without recomputation. The head counts, the lookup does not, causal attention half."""
+    """Forward and backward, without recomputation. The head counts, the lookup does not, causal attention half.
+
+    Under LoRA a frozen matrix has no gradient of its own. A reference and a teacher each add a forward pass.
+    """
+    whole = flops_of_training_all(config)
+    reference = whole // 3 if objective_spec(config).has_reference else 0
+    teacher = flops_of_training_all(teacher_config(config)) // 3 if config.teacher else 0
+    in_blocks = round(2 * matrix_sizes(architecture_of(config), only_frozen=True).total() * through_blocks(config))
+    in_head = head_flops(config) // 3 if has_frozen_head(config) else 0
+    return whole - in_blocks - in_head + reference + teacher
+
+
+def flops_of_training_all(config: Config) -> int:
     in_matrices = round(6 * matrix_sizes(architecture_of(config)).total() * through_blocks(config))
     return in_matrices + head_flops(config) + attention_flops(config)
+
+
+def has_frozen_head(config: Config) -> bool:
+    role = "embedding" if config.model.tie_embeddings else "head"
+    return any(
+        spec.origin
+        for spec in architecture_of(config).specs.values()
+        if (spec.role, spec.axes[:1]) == (role, ("vocab",))
+    )
 
 
 def attention_flops(config: Config) -> int:

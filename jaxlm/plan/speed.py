@@ -73,8 +73,9 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
     values = blocks * layer * through_blocks(config)
     logits = (1 + model.mtp.depth) * (model.vocab_size or 0) * objective_spec(config).logits_share(config)
     values += 3 * logits / mesh.tensor
-    accumulated = (sizes.shard if mesh.zero >= 2 else sizes.whole) * count * (count > 1)
-    moved = item * tokens * values + 10 * accumulated + 34 * sizes.stored
+    kept = local_sizes(config, "kept")  # frozen weights have no gradients
+    accumulated = (kept.shard if mesh.zero >= 2 else kept.whole) * count * (count > 1)
+    moved = item * tokens * values + 10 * accumulated + 34 * kept.stored
 
     # Bytes that a device sends, by the axis whose links they take.
     reduced_item = ITEM_BYTES[config.precision.reduce]
@@ -89,9 +90,11 @@ def time_parts(config: Config, hardware: Hardware, kernel: str | None = None) ->
         if mesh.zero
         else device_count(mesh) // mesh.tensor // mesh.pipeline
     )
+    gathered = (sizes.whole - sizes.shard) * item * gathers
+    reduced = (kept.whole - kept.shard) * reduced_item * reductions
     sent = {
-        DATA: (sizes.whole - sizes.shard) * (item * gathers + reduced_item * reductions) * (1 - HIDDEN_SHARE),
-        COPY: 2 * reduced_item * sizes.shard * (1 - 1 / copies) * (1 - HIDDEN_SHARE),
+        DATA: (gathered + reduced) * (1 - HIDDEN_SHARE),
+        COPY: 2 * reduced_item * kept.shard * (1 - 1 / copies) * (1 - HIDDEN_SHARE),
         TENSOR: 2 * rounds * blocks * stream * (1 - 1 / mesh.tensor),
         CONTEXT: rounds * blocks * item * tokens * q_and_k / mesh.tensor * (1 - 1 / mesh.context),
         EXPERT: (4 + sum(redone.values())) * sparse * stream * received_rows(config),

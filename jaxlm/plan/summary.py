@@ -33,6 +33,7 @@ from jaxlm.plan.speed import speed_warnings, step_seconds, time_parts
 from jaxlm.step.component_checks import check_components_on_one_device
 
 RANKED = 10
+STATE_PARTS = ("weights", "frozen_weights", "optimizer")
 TOKENIZED_FOR_A_PLAN = 2**26  # bytes of raw files
 
 
@@ -210,6 +211,6 @@ def compiled_summary(config: Config, step: CompiledStep, hlo: Path | None) -> di
             write_whole(hlo, step.hlo)
         except OSError as error:
             raise DataError(f"Cannot write {hlo}: {error.strerror}. Give another --hlo.") from None
-    state = {name: size for name, size in memory_parts(config, "gpu").items() if name in ("weights", "optimizer")}
+    state = {name: size for name, size in memory_parts(config, "gpu").items() if name in STATE_PARTS}
     parts = {**state, "working_memory": step.allocated - sum(state.values()), "attention_workspace": step.workspace}
     return {"memory_parts": parts, "collectives": count_collectives(step.hlo)}

@@ -12,13 +12,12 @@ from jaxlm.base.errors import DataError, some
 from jaxlm.checkpoint.averaged import write_average
 from jaxlm.checkpoint.finding import is_run
 from jaxlm.checkpoint.integrity import MANIFEST
-from jaxlm.checkpoint.saved import SavedModel, Weights
+from jaxlm.checkpoint.saved import SavedModel, Weights, source_shapes
 from jaxlm.config.components import MODEL_COMPONENTS
 from jaxlm.config.model import INIT_KEYS
 from jaxlm.data.tokenize.tokenizer import vocab_fingerprints
 from jaxlm.hf.canonical import differing_keys, effective_values
 from jaxlm.hf.export import appearing_whole
-from jaxlm.pretrained.init_from import source_shapes
 from jaxlm.pretrained.open import open_model, stored_config
 
 # These change no logit. A table of positions is compared by its shape.

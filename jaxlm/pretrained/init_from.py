@@ -1,14 +1,15 @@
 """`train.init_from`: a run's first weights, from a saved model. `source_settings.py` gives it that model's config."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
 from jaxlm.base.errors import some
-from jaxlm.checkpoint.saved import SavedModel, Weights
+from jaxlm.checkpoint.saved import SavedModel, Weights, source_shapes
 from jaxlm.config.objectives import objective_spec
 from jaxlm.config.schema import Config
 from jaxlm.forward.build import specs_of
@@ -17,18 +18,10 @@ from jaxlm.model.params import Params, ParamSpec
 log = logging.getLogger("jaxlm")
 
 
-def source_shapes(saved: SavedModel, weights: Weights) -> dict[str, tuple[int, ...]]:
-    """Of what it holds. A run's own list has what its components added too."""
-    if hasattr(weights, "shapes"):
-        return weights.shapes()
-    missing = getattr(weights, "missing", ())
-    return {name: spec.shape for name, spec in specs_of(saved.model).items() if name not in missing}
-
-
-def source_names(saved: SavedModel, weights: Weights, config: Config) -> dict[str, str]:
+def find_names(saved: SavedModel, weights: Weights, config: Config) -> dict[str, str]:
     """For each parameter that the source can give, its name there. Both towers of a retriever may come from one."""
     theirs = source_shapes(saved, weights)
-    is_same_task = saved.model.objective == config.objective
+    is_same_task = saved.model.objective == config.model.objective
     found = {}
     for name, spec in specs_of(config).items():
         source = name if name in theirs else spec.copy_of
@@ -36,7 +29,13 @@ def source_names(saved: SavedModel, weights: Weights, config: Config) -> dict[st
             continue
         if theirs[source] == spec.shape or (is_table(spec) and theirs[source][1:] == spec.shape[1:]):
             found[name] = source
-    fresh = [name for name in specs_of(config) if name not in found]
+    return found
+
+
+def warn_of_unmatched(saved: SavedModel, weights: Weights, config: Config) -> None:
+    theirs = source_shapes(saved, weights)
+    found = find_names(saved, weights, config)
+    fresh = [name for name, spec in specs_of(config).items() if name not in found and not spec.adapts]
     if fresh:
         what = "weights" if config.components.change_the_model or config.model.mtp.depth else "head"
         log.warning(f"{saved.name} has no such {what}, so {some(fresh)} start at random.")
@@ -46,24 +45,28 @@ def source_names(saved: SavedModel, weights: Weights, config: Config) -> dict[st
     unused = [name for name in theirs if name not in specs_of(saved.model) and name not in found]
     if unused:
         log.warning(f"{saved.name} has {some(unused)} from its components, and this run has no place for them.")
-    return found
 
 
 def load_params(saved: SavedModel, shardings: Mapping[str, Sharding], config: Config) -> Params:
-    """In fp32, each straight into its sharding. Only a table of tokens or positions can change its length."""
-    params = Params()
+    """Those that `shardings` names, in fp32, each straight into its sharding."""
+    warn_of_unmatched(saved, saved.weights(), config)
+    return {name: placed(value, shardings[name]) for name, value in read_params(saved, config, shardings)}
+
+
+def read_params(saved: SavedModel, config: Config, names: Container[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Those that the source has. Only a table of tokens or positions can change its length."""
     specs = specs_of(config)
     weights = saved.weights()
     takers: dict[str, list[str]] = {}
-    for name, source in source_names(saved, weights, config).items():
-        takers.setdefault(source, []).append(name)
+    for name, source in find_names(saved, weights, config).items():
+        if name in names:
+            takers.setdefault(source, []).append(name)
     for source, value in weights.read(takers):
         if specs[source].of_task:
             value = objective_spec(config).adopt_head(value, saved.model, config.model, saved.name)
         if value.shape != specs[source].shape:
             value = resized(value, specs[source], config)
-        params |= {name: placed(value, shardings[name]) for name in takers[source]}
-    return params
+        yield from ((name, value) for name in takers[source])
 
 
 def is_table(spec: ParamSpec) -> bool:
@@ -88,6 +91,6 @@ def resized(table: np.ndarray, spec: ParamSpec, config: Config) -> np.ndarray:
     return np.concatenate([table, more.astype(np.float32)])
 
 
-def placed(value: np.ndarray, sharding: Sharding) -> jax.Array:
-    array = jax.make_array_from_callback(value.shape, sharding, lambda index: np.asarray(value[index], np.float32))
+def placed(value: np.ndarray, sharding: Sharding, dtype: Any = np.float32) -> jax.Array:
+    array = jax.make_array_from_callback(value.shape, sharding, lambda index: np.asarray(value[index], dtype))
     return array.block_until_ready()  # or the host would hold every tensor that is still on its way

@@ -52,7 +52,7 @@ def check_fits_mesh(config: Config, batch: Batch) -> None:
             "data-parallel replicas. Add rows of weight 0."
         )
     parts = layouts.sequence_parts(config.mesh)
-    length = batch["inputs"].shape[1] if "inputs" in batch else config.data.seq_len
+    length = batch["inputs"].shape[-1] if "inputs" in batch else config.data.seq_len
     if length % parts:
         raise DataError(
             f"The mesh cuts each sequence into {parts} parts, and the batch's have {length} tokens. Pad them."

@@ -15,13 +15,15 @@ from jaxlm.model.params import Params
 from jaxlm.step.accumulation import batch_gradients
 from jaxlm.step.batch import prepare_batch
 from jaxlm.step.compile import abstract_batch
+from jaxlm.step.reference import with_reference
 from jaxlm.step.state import StepPlan, TrainState
 
 RESERVED = {*TRAINING_METRICS, *OTHER_FIELDS, "weight", "seconds", "bits_per_byte", "perplexity"} - {"z_loss"}
 
 
 def gradients(plan: StepPlan, state: TrainState, batch: Batch) -> tuple[Means, Params]:
-    return batch_gradients(plan, plan.inputs_of(state), prepare_batch(plan, batch, 1.0, state.step)[0])
+    batch, _ = prepare_batch(plan, batch, 1.0, state.step)
+    return batch_gradients(plan, plan.inputs_of(state), with_reference(plan, state, batch))
 
 
 def check_components(plan: StepPlan) -> list[str]:

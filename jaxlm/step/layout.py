@@ -42,11 +42,14 @@ class Layout:
         """Mixed precision: casts before the gather, which then moves half the bytes."""
 
         def convert(name: str, x: Array) -> Array:
-            x = x.astype(jnp.float32 if self.specs[name].computes_in_fp32 else self.precision.compute)
+            x = x.astype(self.compute_dtype(name))
             padding = [(0, full - size) for full, size in zip(self.padded[name], x.shape, strict=True)]
             return jnp.pad(x, padding) if x.shape != self.padded[name] else x
 
         return {name: convert(name, x) for name, x in params.items()}
+
+    def compute_dtype(self, name: str) -> str:
+        return "float32" if self.specs[name].computes_in_fp32 else self.precision.compute
 
     def reduce_dtype(self, name: str) -> str:
         return "float32" if self.specs[name].computes_in_fp32 else self.precision.reduce

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from jaxlm.config.devices import on_devices
+from jaxlm.config.origins import TEACHER
 from jaxlm.config.schema import Config
 from jaxlm.forward.build import first_values
 from jaxlm.forward.model_with_loss import ModelWithLoss
@@ -19,6 +20,7 @@ from jaxlm.optim.optimizer import Optimizer
 from jaxlm.optim.state import OptimizerState, is_offloadable, mirrored_weight
 from jaxlm.parallel.mesh import compute_capability, make_mesh, on_host, replicated, target_platform
 from jaxlm.step.fp8_scales import Scaling, init_scaling
+from jaxlm.step.frozen import frozen_arrays
 from jaxlm.step.layout import Layout
 from jaxlm.step.sharing import shared
 
@@ -30,6 +32,7 @@ class TrainState(struct.PyTreeNode):
     scaler: Scaler
     guard: Guard
     fp8: Scaling | None = None
+    frozen: Params = struct.field(default_factory=dict)  # in the compute type. See step/frozen.py.
 
 
 def guard_counts(state: TrainState) -> dict[str, int]:
@@ -50,13 +53,17 @@ class StepPlan:
         self.model = ModelWithLoss(config, self.platform, compute_capability(self.mesh))
         self.layout = Layout(self.model.specs, config.mesh, config.precision, self.mesh)
         self.specs = {name: self.model.specs[name] for name in self.layout.shapes}  # without FP8's scales
-        self.optimizer = Optimizer(config, self.specs)
+        self.frozen = frozen_arrays(config, self.specs)
+        self.stored = {name: x for name, x in self.layout.stored.items() if name not in self.frozen}  # of `params`
+        self.optimizer = Optimizer(config, {name: x for name, x in self.specs.items() if x.origin != TEACHER})
         self.trainable = self.optimizer.trainable
         self.differentiated = self.trainable.union(self.layout.fp8_scales)
 
     def inputs_of(self, state: TrainState) -> Params:
-        """What the model reads: the parameters, and FP8's scales."""
-        return state.params | (dict(zip(self.layout.fp8_scales, state.fp8.scales, strict=True)) if state.fp8 else {})
+        """What the model reads: the parameters, frozen or not, and FP8's scales."""
+        frozen = {name: x for name, x in state.frozen.items() if name in self.specs}
+        scales = dict(zip(self.layout.fp8_scales, state.fp8.scales, strict=True)) if state.fp8 else {}
+        return state.params | frozen | scales
 
     def state_around(self, params: Params) -> TrainState:
         scaler = init_scaler(self.config.precision)
@@ -71,7 +78,18 @@ class StepPlan:
         )
 
     def abstract_state(self) -> TrainState:
-        """Shapes and shardings. An array with a parameter's name and shape is sharded like it, any other replicated."""
+        """Shapes and shardings."""
+        return self.abstract_checkpoint().replace(frozen=self.abstract_frozen())
+
+    def abstract_frozen(self) -> dict[str, Any]:
+        layout = self.layout
+        return {
+            name: jax.ShapeDtypeStruct(layout.shapes[like], layout.compute_dtype(like), sharding=layout.stored[like])
+            for name, (_, like) in self.frozen.items()
+        }
+
+    def abstract_checkpoint(self) -> TrainState:
+        """All but the frozen arrays. One with a parameter's name and shape is sharded like it, any other replicated."""
 
         def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             name = mirrored_weight(path, leaf, self.layout.shapes)
@@ -80,7 +98,7 @@ class StepPlan:
                 sharding = on_host(sharding)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in self.layout.shapes.items()}
+        params = {name: jax.ShapeDtypeStruct(self.layout.shapes[name], jnp.float32) for name in self.stored}
         return jax.tree.map_with_path(placed, jax.eval_shape(self.state_around, params))
 
     def state_shardings(self) -> TrainState:
@@ -88,11 +106,20 @@ class StepPlan:
 
     @shared
     def jit_state_around(self) -> Callable[..., TrainState]:
-        return jax.jit(self.state_around, out_shardings=self.state_shardings(), donate_argnums=0)
+        return jax.jit(self.state_around, out_shardings=self.state_shardings().replace(frozen={}), donate_argnums=0)
 
-    def init_state(self, params: Params | None = None) -> TrainState:
-        """Around the parameters given. The rest are drawn."""
+    def init_state(self, params: Params | None = None, frozen: Params | None = None) -> TrainState:
+        """Around the arrays given. The rest are drawn."""
         given = params or {}
-        fresh = {name: spec for name, spec in self.specs.items() if name not in given}
+        fresh = {name: self.specs[name] for name in self.stored if name not in given}
         params = given | first_values(self.config, fresh, self.layout.stored)
-        return self.jit_state_around()(params)
+        return self.jit_state_around()(params).replace(frozen=self.all_frozen(frozen or {}))
+
+    def all_frozen(self, given: Params) -> Params:
+        """One that is not given has its parameter's first value."""
+        drawn = Params()
+        for name, (_, like) in self.frozen.items():
+            if name not in given:
+                first = first_values(self.config, {like: self.specs[like]}, self.layout.stored)[like]
+                drawn[name] = first.astype(self.layout.compute_dtype(like))
+        return given | drawn

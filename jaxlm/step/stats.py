@@ -33,7 +33,7 @@ def to_dump(config: Config, arrays: dict[str, Any]) -> dict[str, Any]:
 
 def check_dump(plan: StepPlan) -> None:
     pattern = plan.config.stats.dump
-    if pattern and not to_dump(plan.config, plan.layout.shapes):
+    if pattern and not to_dump(plan.config, plan.stored):
         raise ConfigError(
             f"stats.dump ({pattern!r}) matches no parameter. Their names are like layers.0.mlp.up.weight."
         )

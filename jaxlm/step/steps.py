@@ -15,6 +15,7 @@ from jaxlm.optim.hyperparameters import Hyperparameters
 from jaxlm.optim.loss_scale import current_scale
 from jaxlm.step.accumulation import batch_gradients, batch_loss
 from jaxlm.step.batch import prepare_batch
+from jaxlm.step.reference import with_reference
 from jaxlm.step.state import StepPlan, TrainState
 from jaxlm.step.stats import step_stats
 from jaxlm.step.update import apply_gradients
@@ -42,7 +43,7 @@ def make_shared_train_step(plan: StepPlan) -> SharedTrainStep:
     def train_step(state: TrainState, batch: Batch, hyperparameters: Hyperparameters) -> tuple[TrainState, Metrics]:
         scale = current_scale(config.precision, state.scaler)
         batch, weight = prepare_batch(plan, batch, scale, state.step, hyperparameters.seed)
-        means, grads = batch_gradients(plan, plan.inputs_of(state), batch)
+        means, grads = batch_gradients(plan, plan.inputs_of(state), with_reference(plan, state, batch))
         fp8_maxima = jnp.array([grads.pop(name) for name in plan.layout.fp8_scales])
         expert_loads = means.routing.loads if means.routing else None  # counts, which have no loss scale in them
         means, grads = jax.tree.map(lambda x: x / scale, (means, grads))
@@ -82,7 +83,7 @@ def routing_metrics(model: ModelConfig, routing: Routing) -> Metrics:
 def evaluate_batch(plan: StepPlan, state: TrainState, batch: Batch) -> tuple[dict[str, Mean], Array]:
     """The means, and the weight that they are over."""
     batch, weight = prepare_batch(plan, batch, 1.0)
-    return batch_loss(plan, plan.inputs_of(state), batch).by_name, weight
+    return batch_loss(plan, plan.inputs_of(state), with_reference(plan, state, batch)).by_name, weight
 
 
 def make_eval_step(plan: StepPlan) -> EvalStep:

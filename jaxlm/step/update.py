@@ -85,4 +85,4 @@ def apply_gradients(
         "plateau_count": guard.plateaus,
     }
     place = jax.device_put if config.train.offload_optimizer else lax.with_sharding_constraint
-    return place(new_state, plan.state_shardings()), metrics
+    return place(new_state, plan.state_shardings().replace(frozen={})).replace(frozen=state.frozen), metrics

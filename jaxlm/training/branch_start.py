@@ -7,12 +7,15 @@ from jaxlm.data.reading import reading_of
 from jaxlm.data.sampling.batches import HostBatch, TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.data.sampling.sources import open_sources
+from jaxlm.pretrained.frozen import open_origins
+from jaxlm.pretrained.teacher import with_teacher
 from jaxlm.step.state import StepPlan, TrainState
 from jaxlm.training.branch import Branch
 from jaxlm.training.cooldown import with_cooldown
 from jaxlm.training.first_state import restored_state
 from jaxlm.training.parent import open_parent
 from jaxlm.training.prepare import apply_init_from
+from jaxlm.training.saved_models import load_frozen
 
 
 class BranchStart:
@@ -23,6 +26,7 @@ class BranchStart:
         self.reading = reading_of(self.parent.manifest)
         self.counts_epochs = config.train.steps is None
         config = apply_init_from(config, self.parent.path, self.parent.manifest, self.parent.peers)
+        config = with_teacher(config, reading=self.reading)
         config = complete_config(config, self.parent.folder, self.reading)
         self.changes = Branch(self.parent, with_cooldown(config, self.parent.step, self.parent.rate))
         self.changes.check()
@@ -30,8 +34,10 @@ class BranchStart:
         self.changes.check_rates(self.config)
 
     def state(self, step_plan: StepPlan) -> TrainState:
+        origins = open_origins(self.config, self.parent.manifest, self.parent.folder, self.parent.peers)
+        frozen = load_frozen(step_plan, {key: origin.saved for key, origin in origins.items()})
         with self.parent.as_store() as store:
-            return restored_state(step_plan, store, self.parent.manifest)
+            return restored_state(step_plan, store, self.parent.manifest).replace(frozen=frozen)
 
     def batch(self, step: int) -> HostBatch:
         if step < self.parent.step:

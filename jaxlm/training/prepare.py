@@ -23,12 +23,13 @@ from jaxlm.cluster.peers import Peers
 from jaxlm.cluster.process import all_devices, own_process, turn_off_compile_cache, use_compile_cache
 from jaxlm.config.components import describe_components, describe_hooks
 from jaxlm.config.devices import accumulation_steps, on_devices
+from jaxlm.config.origins import TEACHER, origin_names
 from jaxlm.config.parse import flattened
 from jaxlm.config.safeguards import check_watched_names, watched_evaluation_metrics
 from jaxlm.config.schema import Config
 from jaxlm.config.sources import check_has_data, eval_sources, opened_sources, training_sources, uses_builtin
 from jaxlm.data.formats.builtin import copy_builtin
-from jaxlm.data.reading import CURRENT, reading_of
+from jaxlm.data.reading import CURRENT, Reading, reading_of
 from jaxlm.data.remote.hub import data_set_commits
 from jaxlm.data.sampling.batches import TrainingBatches
 from jaxlm.data.sampling.completion import complete_config
@@ -51,6 +52,7 @@ from jaxlm.training.starting_point import find_starting_point
 if TYPE_CHECKING:
     from jaxlm.checkpoint.saved import SavedModel
     from jaxlm.inference.in_run import Evaluation
+    from jaxlm.pretrained.frozen import Origin
 
 log = logging.getLogger("jaxlm")
 
@@ -84,6 +86,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     commits = settle_commits(config, checkpoint, peers)
     reading = reading_of(checkpoint) if checkpoint else CURRENT
     config = apply_init_from(config, start.path, checkpoint, peers)
+    config, origins = apply_origins(config, checkpoint, workdir, peers, reading)
     if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
         peers.first(lambda: copy_builtin(workdir, start.data_folder))
     chooses_micro_batch = config.train.micro_batch is None
@@ -137,6 +140,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
         hooks=hooks,
         component_changes=component_changes.texts if component_changes else [],
         init_from=init_from,
+        origins=origins,
         source=source,
         generation=generation,
         commits=commits,
@@ -205,6 +209,8 @@ def settle_commits(config: Config, checkpoint: Manifest | None, peers: Peers) ->
     kinds = {config.data.tokenizer: "tokenizer"}
     if not checkpoint:  # a run that has saved needs its source no more
         kinds[config.train.init_from] = "model"
+    if config.distill.teacher and not checkpoint:
+        kinds[config.distill.teacher] = "model"
 
     def find_commits() -> dict[str, str | None]:
         found = {name: commit_of(name, kind) for name, kind in kinds.items() if name and name not in recorded}
@@ -225,6 +231,19 @@ def apply_init_from(config: Config, path: Path | None, checkpoint: Manifest | No
     if path and checkpoint:
         return with_own_checkpoint(config, path, checkpoint)
     return with_source(config, peers)
+
+
+def apply_origins(
+    config: Config, checkpoint: Manifest | None, workdir: Path, peers: Peers, reading: Reading
+) -> tuple[Config, dict[str, "Origin"]]:
+    """Opens the models that the frozen arrays come from, and gives the config its teacher's."""
+    if not origin_names(config):
+        return config, {}
+    from jaxlm.pretrained.frozen import open_origins
+    from jaxlm.pretrained.teacher import with_teacher
+
+    origins = open_origins(config, checkpoint, workdir, peers)
+    return with_teacher(config, origins[TEACHER].saved, reading) if TEACHER in origins else config, origins
 
 
 def open_init_from(config: Config, peers: Peers) -> "SavedModel | None":

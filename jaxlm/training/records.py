@@ -26,6 +26,7 @@ def make_manifest(plan: RunPlan, run_state: RunState, step: int) -> Manifest:
         "commits": plan.commits,
         "reading": plan.reading,
         "components": plan.components,
+        "frozen": {key: origin.record for key, origin in plan.origins.items()},
     }
 
 

@@ -19,7 +19,7 @@ MOST_ARRAYS_NAMED = 4
 
 def state_differences(store: CheckpointStore, checkpoint: Manifest, step_plan: StepPlan) -> str:
     """How the plan's arrays differ in name, shape or type from the checkpoint's. Empty if it can be restored."""
-    abstract_state = step_plan_as_saved(step_plan, checkpoint).abstract_state()
+    abstract_state = step_plan_as_saved(step_plan, checkpoint).abstract_checkpoint()
     return some(store.differences(checkpoint["step"], abstract_state), MOST_ARRAYS_NAMED)
 
 

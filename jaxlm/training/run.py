@@ -25,6 +25,7 @@ from jaxlm.training.resume import Changes
 if TYPE_CHECKING:
     from jaxlm.checkpoint.saved import SavedModel
     from jaxlm.inference.in_run import Evaluation
+    from jaxlm.pretrained.frozen import Origin
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class RunPlan:
     component_changes: Sequence[str]  # from those of that checkpoint
     init_from: "SavedModel | None"
     source: Mapping[str, Any] | None  # what tells the weights of train.init_from from any others
+    origins: Mapping[str, "Origin"]  # of the frozen arrays, by the key that names each
     generation: Mapping[str, Any]  # that of train.init_from, such as its end tokens
     commits: Mapping[str, str]  # by hub name
     reading: int  # the version of the rules by which its raw files become tokens

@@ -4,6 +4,7 @@ A field whose default is None while its type is not optional is derived: `resolv
 the package sees it.
 """
 
+from jaxlm.config.schema.adaptation import DistillConfig, DpoConfig, LoraConfig
 from jaxlm.config.schema.custom import Custom
 from jaxlm.config.schema.data import Cloze, DataConfig, EvalSet, Images, Masking, Questions, Source
 from jaxlm.config.schema.devices import ClusterConfig, CompilerConfig, MeshConfig
@@ -29,6 +30,8 @@ __all__ = [
     "Config",
     "Custom",
     "DataConfig",
+    "DistillConfig",
+    "DpoConfig",
     "EvalConfig",
     "EvalSet",
     "Fp8Scaling",
@@ -37,6 +40,7 @@ __all__ = [
     "ImageInput",
     "Images",
     "Init",
+    "LoraConfig",
     "LossScale",
     "Masking",
     "MeshConfig",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxlm.config.schema.keys import REQUIRED, Need, section, setting
-from jaxlm.config.schema.objectives import CAUSAL, IMAGES, MASKED, ON_TEXT, RETRIEVAL, SPANS
+from jaxlm.config.schema.objectives import CAUSAL, DECODERS, IMAGES, MASKED, ON_TEXT, RETRIEVAL, SPANS
 
 OWN_SHUFFLE = Need(
     lambda config: config.data.shuffle and config.data.order == "jaxlm",
@@ -89,7 +89,7 @@ class DataConfig:
         "A Jinja file that renders conversations, for SFT. None: the tokenizer's.",
         tag="path",
         resume="files",
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
     )
     text_field: str | None = setting(
         None,
@@ -101,14 +101,14 @@ class DataConfig:
         False,
         "Skip records that cannot be read, and count them.",
         resume="files",
-        objectives=(CAUSAL, MASKED, RETRIEVAL, IMAGES),
+        objectives=(*DECODERS, MASKED, RETRIEVAL, IMAGES),
         tag="sample_form",
     )
     split_special_tokens: bool = setting(
         False,
         "Read a special token that raw text or a conversation spells out as ordinary text, and not as that token.",
         resume="files",
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
     )
     seq_len: int = setting(
         256, "Tokens in a sequence. An image has one for each patch, and one more.", low=1, tag="sample_form"

@@ -5,10 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
-from jaxlm.config.components import Components
-from jaxlm.config.schema.stated import Stated
-
 REQUIRED = dataclasses.MISSING
+NO_KEY = {"is_key": False}  # the metadata of a field that travels with a config, and that no user sets by name
 
 ResumeKind = Literal[
     "silent",  # it says how to resume or when to stop, so a change is no news
@@ -74,7 +72,7 @@ def only_with(key: str) -> tuple[Need, ...]:
 
 
 def keys_of(section: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(section) if field.type not in (Components, Stated)]
+    return [field for field in dataclasses.fields(section) if field.metadata.get("is_key", True)]
 
 
 def names_where(section: Any, **implications: Unpack[Implications]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from jaxlm.config.schema.keys import Need, section, setting
 from jaxlm.config.schema.mla import Mla
 from jaxlm.config.schema.moe import EXPERTS, MoeConfig
-from jaxlm.config.schema.objectives import CAUSAL, IMAGES, MASKED, ON_TEXT, RETRIEVAL, TEXT_ENCODERS
+from jaxlm.config.schema.objectives import CAUSAL, DECODERS, IMAGES, MASKED, ON_TEXT, RETRIEVAL, TEXT_ENCODERS
 from jaxlm.config.schema.rotation import RopeScaling
 
 Positions = Literal["rope", "learned", "absolute", "alibi", "relative_one_q", "relative_one_q_no_proj", "none"]
@@ -87,17 +87,17 @@ class ModelConfig:
     attention_scale: float | None = setting(None, "Multiplies attention's scores. None: 1 / root `head_dim`.", above=0)
     attention_softcap: float | None = setting(None, "Each score s becomes cap x tanh(s / cap).", above=0)
     attention_sinks: bool = setting(False, "Each head has a learnt score that joins its softmax and adds no value.")
-    mla: Mla = section(Mla, objectives=(CAUSAL,))
+    mla: Mla = section(Mla, objectives=DECODERS)
     embedding_multiplier: float = setting(1.0, "Multiplies the tokens' embeddings.", above=0, objectives=ON_TEXT)
     residual_multiplier: float = setting(1.0, "Multiplies what each branch adds to the stream.", above=0)
-    logit_multiplier: float = setting(1.0, "Multiplies the logits.", above=0, objectives=(CAUSAL,))
+    logit_multiplier: float = setting(1.0, "Multiplies the logits.", above=0, objectives=DECODERS)
     logit_softcap: float | None = setting(
-        None, "Each logit z then becomes cap x tanh(z / cap).", above=0, objectives=(CAUSAL,)
+        None, "Each logit z then becomes cap x tanh(z / cap).", above=0, objectives=DECODERS
     )
     qkv_bias: bool = setting(False, "Biases on the query, key and value projections.")
     attention_out_bias: bool = setting(False, "A bias on the attention's output projection.")
     mlp_bias: bool = setting(False, "Biases on the MLP's projections.")
-    tie_embeddings: bool = setting(False, "Use the embedding as the output head.", objectives=(CAUSAL, MASKED))
+    tie_embeddings: bool = setting(False, "Use the embedding as the output head.", objectives=(*DECODERS, MASKED))
     positions: Positions = setting(
         "rope", "The positional encoding. `absolute` adds sinusoids. See [recipes](recipes.md)."
     )
@@ -118,16 +118,16 @@ class ModelConfig:
         above=0,
         tag="rotary",
         needs=(ROTARY,),
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
     )
     sliding_window: int | None = setting(
-        None, "How many tokens each sees, itself included. None: all.", low=1, objectives=(CAUSAL,)
+        None, "How many tokens each sees, itself included. None: all.", low=1, objectives=DECODERS
     )
     full_attention_layers: int = setting(0, "This many of the first layers have no window.", low=0)
     window_pattern: str | None = setting(
         None,
         "Letters that repeat over the layers: L (local) has the window, and G (global) has none. None: all L.",
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
     )
     token_types: int = setting(
         0, "Rows of a table that tells the parts of an encoder's input apart.", low=0, objectives=TEXT_ENCODERS
@@ -137,7 +137,7 @@ class ModelConfig:
     )
     image: ImageInput = section(ImageInput, objectives=(IMAGES,))
     retriever: Retriever = section(Retriever, objectives=(RETRIEVAL,))
-    moe: MoeConfig = section(MoeConfig, objectives=(CAUSAL,), needs=(EXPERTS,))
+    moe: MoeConfig = section(MoeConfig, objectives=DECODERS, needs=(EXPERTS,))
     mtp: Mtp = section(Mtp, objectives=(CAUSAL,))
     embedding_dropout: float | None = setting(
         None,
@@ -172,7 +172,7 @@ class ModelConfig:
     init_cutoff: float | None = setting(
         None, "Each normal is cut at this many deviations. None: not cut.", above=0, resume="alters", tag="init"
     )
-    mup: Mup = section(Mup, objectives=(CAUSAL,))
+    mup: Mup = section(Mup, objectives=DECODERS)
     z_loss: float = setting(
         0.0,
         "Weight of the z-loss: the softmax's log-sum, squared. Logged apart from `loss`.",
@@ -193,7 +193,7 @@ class ModelConfig:
         "The most isolated documents in a sequence that cuDNN takes. With more, attention is slower.",
         low=2,
         resume="harmless",
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
     )
 
 

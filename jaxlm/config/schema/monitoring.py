@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jaxlm.config.schema.keys import Need, only_with, section, setting
 from jaxlm.config.schema.model import EXPERTS, is_model_known
-from jaxlm.config.schema.objectives import CAUSAL, RETRIEVAL
+from jaxlm.config.schema.objectives import DECODERS, RETRIEVAL
 from jaxlm.config.schema.precision import FP8
 
 EVALUATES = Need(lambda config: config.eval.every, import_note="The run does not evaluate.")
@@ -38,7 +38,7 @@ class EvalConfig:
     tasks: tuple[str, ...] = setting(
         (),
         "lm-eval tasks to score at each evaluation. They need the `eval` extra.",
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
         needs=(EVALUATES,),
     )
     include_path: str | None = setting(

@@ -5,6 +5,8 @@ MASKED = "masked_lm"
 SPANS = "span_qa"
 RETRIEVAL = "retrieval"
 IMAGES = "image_classification"
+DPO = "dpo"
 
+DECODERS = (CAUSAL, DPO)
 TEXT_ENCODERS = (MASKED, SPANS, RETRIEVAL)
-ON_TEXT = (CAUSAL, *TEXT_ENCODERS)
+ON_TEXT = (*DECODERS, *TEXT_ENCODERS)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from jaxlm.config.schema.data import Source
 from jaxlm.config.schema.keys import REQUIRED, Need, section, setting
-from jaxlm.config.schema.objectives import CAUSAL, MASKED
+from jaxlm.config.schema.objectives import CAUSAL, DECODERS, MASKED
 from jaxlm.config.schema.optimizer import ScheduleKind
 
 REMAT = Need(
@@ -116,7 +116,7 @@ class TrainConfig:
         "Chunked cross-entropy: tokens whose logits exist at once. None: chosen for the device.",
         low=1,
         resume="harmless",
-        objectives=(CAUSAL,),
+        objectives=DECODERS,
     )
     log_every: int = setting(
         10, "Steps between rows of `metrics.jsonl`. The first and last always get one.", low=1, resume="harmless"

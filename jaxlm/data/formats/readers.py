@@ -63,6 +63,11 @@ class Reader:
         return self.raw.tell() if self.raw and not self.raw.closed else 0
 
     def __iter__(self) -> Iterator[Document]:
+        for place, record in self.records():
+            yield Document(place, record) if isinstance(record, Iterator) else self.document(place, record)
+
+    def records(self) -> Iterator[tuple[str, Any]]:
+        """Each with its place. A text file gives its chunks."""
         with blaming(self.file), self.file.open("rb") as raw:
             self.raw = raw
             if not raw.peek(1) and self.file.suffix.lower() in ARCHIVE_SUFFIXES:
@@ -70,7 +75,7 @@ class Reader:
             rows = self.table_rows(raw)
             if rows is not None:
                 for row, record in enumerate(rows, 1):
-                    yield self.document(f"{self.file}, row {row}", record)
+                    yield f"{self.file}, row {row}", record
                 return
             if kind_suffix(self.file) in REFUSED:
                 raise DataError(f"{self.file} is {REFUSED[kind_suffix(self.file)]}.")
@@ -78,9 +83,9 @@ class Reader:
             is_csv = kind_suffix(self.file) in CSV_SUFFIXES
             if is_csv or self.is_json(source):
                 for line, record in csv_records(source, self.field) if is_csv else json_records(source):
-                    yield self.document(f"{self.file}, line {line}", record)
+                    yield f"{self.file}, line {line}", record
             elif source.start:
-                yield Document(str(self.file), text_chunks(source))
+                yield str(self.file), text_chunks(source)
 
     def is_json(self, source: TextFile) -> bool:
         """A file named as text needs more proof, since prose may begin with an example."""

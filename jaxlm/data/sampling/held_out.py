@@ -23,7 +23,7 @@ class HeldOutBatches:
         self.size = config.train.global_batch
         self.indices = list(spread(len(samples), sequences_to_score(config) or len(samples)))
         # Bits per byte need text, and a loss that is known to be its cross-entropy.
-        counts_bytes = not (isinstance(samples, Synthetic | Examples) or config.components.objective)
+        counts_bytes = not (isinstance(samples, Synthetic | Examples) or config.components.objective or config.teacher)
         self.tokenizer = tokenizer if counts_bytes else None
 
     def __iter__(self) -> Iterator[HostBatch]:

@@ -31,6 +31,7 @@ from jaxlm.data.store.cache import open_cached
 from jaxlm.data.store.corpus import Corpus
 from jaxlm.data.store.indexed import Shard
 from jaxlm.data.store.opening import note_on, open_shards
+from jaxlm.data.tokenize.encoding import Encoder
 from jaxlm.data.tokenize.no_tokenizer import NoTokenizer, is_tokenized
 from jaxlm.data.tokenize.notices import notices_in, summed
 from jaxlm.data.tokenize.tokenizer import Tokenizer, vocab_fingerprints
@@ -178,17 +179,20 @@ class Sources:
                     warn_once(f"{source.path} is rendered already, so data.chat_template does not apply to it.")
             else:
                 tokenizer = self.config_tokenizer() or NoTokenizer(self.config.model.vocab_size)
-                field = None if source.path == "builtin" else source.text_field
-                encoder = self.reading.encoder(
-                    tokenizer, field, data.chat_template, data.skip_bad_lines, data.split_special_tokens
-                )
-                shards = [open_cached(source.path, files, encoder, self.max_bytes)]
+                shards = [open_cached(source.path, files, self.encoder(tokenizer, source), self.max_bytes)]
             with self.adding:
                 self.check_agreement(source, shards)
                 self.corpora[key] = Corpus.whole(source.path, shards)
             for notice in notices_in(summed(shard.manifest.get("notices", {}) for shard in shards)):
                 warn_once(f"{source.path}: {notice}")
         return self.corpora[key]
+
+    def encoder(self, tokenizer: Tokenizer, source: Source) -> Encoder:
+        data = self.config.data
+        field = None if source.path == "builtin" else source.text_field
+        return self.reading.encoder(
+            tokenizer, field, data.chat_template, data.skip_bad_lines, data.split_special_tokens
+        )
 
     def check_agreement(self, source: Source, shards: list[Shard]) -> None:
         if len({shard.mask is None for shard in shards}) > 1:

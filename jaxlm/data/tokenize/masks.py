@@ -19,7 +19,7 @@ class Codec(Protocol):
     def decode(self, ids: np.ndarray, special: bool = False) -> str: ...
 
 
-def shared_length(a: list[int], b: list[int]) -> int:
+def shared_length(a: Sequence[object], b: Sequence[object]) -> int:
     length = min(len(a), len(b))
     return length if a[:length] == b[:length] else next(i for i in range(length) if a[i] != b[i])
 

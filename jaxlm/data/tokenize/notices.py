@@ -20,12 +20,15 @@ NOTICES = {
     "bad_example": "A label of false marks {count} as bad examples, which are left out",
     "no_end_token": "The end token is not among the ids of {count}, and is not added",
     "nothing_learnt": "Nothing is to be learnt in {count}, which are left out",
+    "equal_answers": "The chosen and the rejected answer are equal in {count}, which teach nothing and are left out",
+    "no_prompt": "There is no prompt in {count}: no field is called 'prompt', and the answers share no beginning",
     "special_tokens": (
         "The text spells out {count}, each of which is read as that token. To read them as text, set "
         "data.split_special_tokens, or --split_special_tokens in prepare"
     ),
 }
 NOUNS = {"special_tokens": "special token", "no_end_token": "record", "nothing_learnt": "record"}
+NOUNS |= {"equal_answers": "pair", "no_prompt": "pair"}
 
 
 def summed(shards: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:

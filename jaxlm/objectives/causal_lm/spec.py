@@ -10,6 +10,9 @@ class Spec(ObjectiveSpec):
     body = "decoder"
     is_decoder = True
 
+    def objective_for(self, config: Config) -> str:
+        return "jaxlm.objectives.causal_lm.distillation:Distillation" if config.distill.teacher else self.objective
+
     def fields(self, config: Config) -> dict[str, Field]:
         shape = (config.data.seq_len,)
         return {
@@ -28,4 +31,5 @@ class Spec(ObjectiveSpec):
         return 1
 
     def metrics(self, config: Config) -> list[str]:
-        return ["mtp_loss"] if config.model.mtp.depth else []
+        of_distillation = ["cross_entropy", "teacher_kl"] if config.distill.teacher else []
+        return [*of_distillation, "mtp_loss"] if config.model.mtp.depth else of_distillation

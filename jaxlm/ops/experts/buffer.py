@@ -25,6 +25,7 @@ class Parameters(NamedTuple):
     weights: dict[str, Array]
     biases: dict[str, Array]
     fp8_scales: dict[str, Array]
+    lora: dict[str, tuple[Array, Array]] = {}  # noqa: RUF012
 
 
 # The gated results of rows that are sorted by expert. Rows past the last expert's may hold anything.

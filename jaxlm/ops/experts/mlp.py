@@ -38,6 +38,9 @@ def expert_mlp(
             y = kernel(x, weights, sizes)
         else:
             y = fp8_grouped_matmul(kernel, x, weights, sizes, parameters.fp8_scales[name], fp8)
+        if name in parameters.lora:
+            a, b = parameters.lora[name]
+            y += kernel(kernel(x, a, sizes), b, sizes)
         y = checkpoint_name(y, "matmul")
         return add_biases(y, parameters.biases[name], sizes, bias_factor) if name in parameters.biases else y
 

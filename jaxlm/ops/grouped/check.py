@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxlm.base.errors import ConfigError
 from jaxlm.base.log import warn_once
 from jaxlm.cluster.peers import Peers
+from jaxlm.config.distill import teacher_config
 from jaxlm.config.moe import expert_width, is_dropless
 from jaxlm.config.schema import Config
 from jaxlm.ops.grouped.kernels import choose_grouped_matmul, make_grouped_matmul
@@ -29,6 +30,8 @@ LONGEST_CAUSE = 300
 
 def check_grouped_matmul(config: Config, mesh: Mesh, peers: Peers | None = None) -> None:
     """Raises if training uses the kernel and it fails on any process's first device. Every process calls it."""
+    if config.teacher:
+        check_grouped_matmul(teacher_config(config), mesh, peers)
     if not uses_mosaic(config, mesh):
         return
     fault = find_fault(config, mesh, gradients=True)

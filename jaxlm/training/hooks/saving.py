@@ -91,7 +91,7 @@ def save(context: LoopContext, step: int, state: TrainState) -> None:
             manifest["unevaluated"] = True
         if context.control.stop and context.control.stop.kind == "ended_by_hook":
             manifest["ended_by_hooks"] = plan.hooks  # with others, the run may go on
-        plan.store.save(step, state, manifest)
+        plan.store.save(step, state.replace(frozen={}), manifest)
         if plan.waits_for_saves:
             plan.store.wait()
     context.control.saved_step = step

@@ -1,0 +1,1 @@
+"""LoRA's adapters in PEFT's format, in and out."""

@@ -1,0 +1,1 @@
+"""Direct preference optimization (DPO)."""
