@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxlm.base.errors import ConfigError, DataError
 from jaxlm.base.hub import is_local
-from jaxlm.base.paths import write_whole
+from jaxlm.base.paths import nearest_path, write_whole
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import Config, as_dict
@@ -37,6 +37,8 @@ def write_record(workdir: Path, config: Config, record: dict[str, Any]) -> None:
 
 
 def read_record(workdir: Path) -> tuple[Config, dict[str, Any]]:
+    if not workdir.exists():
+        raise DataError(f"{workdir} is not a run folder: it does not exist.{nearest_path(workdir)}")
     try:
         values, record = (json.loads((workdir / name).read_bytes()) for name in ("config.json", "run.json"))
         if record["format"] > FORMAT:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm.base.errors import ConfigError, DataError
-from jaxlm.base.paths import sync
+from jaxlm.base.hub import EMA
+from jaxlm.base.paths import nearest_path, sync
 from jaxlm.checkpoint.finding import find_checkpoint, is_checkpoint
 from jaxlm.checkpoint.integrity import (
     Manifest,
@@ -102,15 +103,18 @@ def check_same_parent(config: Config, manifest: Manifest, holder: object, key: s
 def open_with_optimizer(name: str, peers: Peers) -> OpenCheckpoint:
     checkpoint = find_checkpoint(name, peers, weights_only=False)
     if checkpoint is None:
-        fault = "is not a run or a checkpoint" if Path(name).expanduser().exists() else "does not exist here"
+        path = Path(name).expanduser()
+        fault = "is not a run or a checkpoint." if path.exists() else f"does not exist here.{nearest_path(path)}"
+        if path.name == EMA and path.parent.exists() and not path.exists():
+            fault = "names a moving average, which has no optimizer state."
         raise DataError(
-            f"train.branch_from ({name}) {fault}. Name a run's folder, or RUN/checkpoints/STEP. To start from any "
+            f"train.branch_from ({name}) {fault} Name a run's folder, or RUN/checkpoints/STEP. To start from any "
             "other model's weights, set train.init_from in its place."
         )
     if not has_optimizer(checkpoint.manifest):
         raise DataError(
             f"train.branch_from needs the optimizer's state, and {checkpoint.path} holds weights alone, as after "
-            "checkpoint.keep_optimizer. Name another checkpoint, or set train.init_from in its place."
+            "checkpoint.keep_optimizer or jaxlm average. Name another checkpoint, or set train.init_from in its place."
         )
     checkpoint.verify_once()
     return checkpoint

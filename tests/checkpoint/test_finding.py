@@ -75,6 +75,9 @@ class Refusing(http.server.BaseHTTPRequestHandler):
         ["prepare", "runs/try/metrics.jsonl", "--out=out", "--tokenizer={}"],
         ["train", *flags(), "--workdir=new", "--config.train.init_from={}"],
         ["verify", "{}"],
+        ["average", "{}", "--out=out"],
+        ["report", "{}", "--out=out.html"],
+        ["train", *flags(), "--workdir=new", "--config.train.branch_from={}"],
     ],
     ids=lambda command: command[0],
 )

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from jaxlm.base.errors import DataError
+from jaxlm.base.paths import nearest_path
 from jaxlm.base.secrets import without_secrets
 from jaxlm.config.parse import flattened
 from jaxlm.monitor.report.digest import Digest, read_log
@@ -44,6 +45,8 @@ def read_object(file: Path) -> dict[str, Any]:
 
 
 def read_run(folder: Path, name: str, remember: bool = False) -> RunLog:
+    if not folder.exists():
+        raise DataError(f"{folder} is not a run folder: it does not exist.{nearest_path(folder)}")
     config = read_object(folder / "config.json")
     if not config or "train" not in config:
         raise DataError(
