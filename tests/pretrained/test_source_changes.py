@@ -10,11 +10,13 @@ import pytest
 from ml_collections import ConfigDict
 
 import jaxlm
+from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.files import shipped_names
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import DataConfig, Mtp, RopeScaling
 from jaxlm.main import run_command
 from jaxlm.pretrained.source_settings import taken_from
+from tests.encoders import encoder
 from tests.families import ROUTING, random_model
 from tests.helpers import word_tokenizer
 
@@ -189,3 +191,12 @@ def test_an_imported_config_keeps_a_flag_that_equals_the_default(source, tmp_pat
     assert run_command(["import", f"{tmp_path}/ds.json", *flags]) == 0
     model = taken_from(source, parse_config(jaxlm.load_config(tmp_path / "out.py"))).model
     assert (model.rope_theta, model.sliding_window) == (10_000, 5)
+
+
+def test_a_classifier_takes_a_setting_before_the_data_has_told_its_classes():
+    model = parse_config(encoder("image_classification")).model
+    source = SavedModel("vit", model, DataConfig(seq_len=model.max_positions), dict)
+    config = jaxlm.default_config()
+    config.update(objective="image_classification", train=dict(init_from="vit"), data=dict(train="folder"))
+    config.model.image.mean = (0.25,)
+    assert taken_from(source, parse_config(config)).model.image == replace(model.image, mean=(0.25,), classes=None)
