@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.api import _plan
+from jaxlm.api import _checked_plan
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.load import parse_config
 from jaxlm.config.schema import DataConfig
@@ -34,7 +34,7 @@ def ours(name, objective, **settings):
     config.update(dict(objective=objective, **settings))
     config.train.update(init_from=str(name), global_batch=2)
     config.precision.compute = "float32"
-    return config, _plan(config, jax.devices()[:1], None), jaxlm.init_state(config, jax.devices()[:1]).params
+    return config, _checked_plan(config, jax.devices()[:1], None), jaxlm.init_state(config, jax.devices()[:1]).params
 
 
 def outputs_of(plan, params, batch):
@@ -112,7 +112,7 @@ def test_an_export_loads_whole_in_transformers_and_comes_back(objective, tmp_pat
     export(SavedModel("random", model, DataConfig(), lambda: weights), tmp_path / "out", "float32")
     np.testing.assert_equal(weights_of(tmp_path / "out"), dict(weights))
     outputs, loaded = (
-        outputs_of(_plan(config, jax.devices()[:1], None), dict(weights), batch),
+        outputs_of(_checked_plan(config, jax.devices()[:1], None), dict(weights), batch),
         theirs(tmp_path / "out", objective),
     )
     with torch.no_grad():

@@ -33,7 +33,9 @@ class DpoConfig:
 
 @dataclass(frozen=True)
 class DistillConfig:
-    teacher: str | None = setting(None, "A model with the same tokenizer, named like `train.init_from`. None: off.")
+    teacher: str | None = setting(
+        None, "A model with the same tokenizer, named like `train.init_from`. None: off.", tag="path"
+    )
     weight: float = setting(
         0.5,
         "The teacher's share of the loss, up to 1, which leaves out the data's own.",
