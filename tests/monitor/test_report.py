@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxlm.main import run_command
+from jaxlm.monitor.report.charts import time_charts
 from jaxlm.monitor.report.ladder import fit_laws
 from jaxlm.monitor.report.runs import read_run
 from jaxlm.monitor.report.series import Series
@@ -93,6 +94,13 @@ def test_many_sources_or_tasks_share_a_chart_that_names_each(tmp_path):
 def test_a_folder_that_is_no_run_is_refused(tmp_path, capsys):
     assert run_command(["report", str(tmp_path), f"--out={tmp_path}/r.html"]) == 2
     assert "is not a run folder" in capsys.readouterr().err
+
+
+def test_a_run_that_blows_up_leaves_the_chart_so_that_the_others_can_be_read(tmp_path):
+    runs = [read_run(write_run(tmp_path / str(last), [5, 4, last]), str(last)) for last in (3, 20_000)]
+    shown = time_charts(runs)["Loss"].y_range
+    assert (shown.start, shown.end) == (2.75, 5.25)
+    assert np.isnan(time_charts(runs[1:])["Loss"].y_range.end)  # by itself it is shown whole
 
 
 def test_thinning_keeps_spikes_dips_gaps_and_both_ends():

@@ -22,6 +22,7 @@ from jaxlm.monitor.report.runs import RunLog
 POINTS = 3000  # on one chart, shared among its runs
 CHARTS_OF_A_KIND = 8  # more sources or tasks than this share one chart
 POINTS_OF_MANY = 20_000  # on such a chart
+BLOW_UP = 3  # times the highest first loss
 TITLES = {
     "loss": "Loss",
     "lr": "Learning rate",
@@ -82,6 +83,18 @@ def mark_events(chart: Any, run: RunLog, key: str) -> None:
             chart.add_tools(HoverTool(renderers=[marks], tooltips="step @x{0,0}, @note", visible=False))
 
 
+def range_without_blow_ups(runs: Sequence[RunLog], key: str) -> Range1d | None:
+    """One run that diverges would flatten the others' curves. None if all of them fit on one scale."""
+    shown = [run.series[key].finite().values for run in runs if key in run.series]
+    starts = [run.series["loss"].finite().values[:1] for run in runs if "loss" in run.series]
+    values = np.concatenate([[], *shown])
+    highest_start = np.concatenate([[0], *starts]).max()
+    is_sane = values <= BLOW_UP * highest_start
+    if len(shown) < 2 or highest_start <= 0 or is_sane.all() or not is_sane.any():
+        return None
+    return Range1d(start=values.min() - 0.05 * highest_start, end=values[is_sane].max() + 0.05 * highest_start)
+
+
 def curves(runs: Sequence[RunLog], key: str, steps: Range1d) -> Any:
     chart = new_chart("step", 340 if key == "loss" else 240, x_range=steps)
     lines = []
@@ -99,6 +112,8 @@ def curves(runs: Sequence[RunLog], key: str, steps: Range1d) -> Any:
                     lines.append(chart.line("x", "y", line_width=1.5, **style))
         if key in run.series and key in TITLES:
             mark_events(chart, run, key)
+    if key in ("loss", "eval_loss"):
+        chart.y_range = range_without_blow_ups(runs, key) or chart.y_range
     if key in ("tokens_per_second", "mfu", "lr"):
         chart.y_range.start = 0
     if key == "tokens_per_second":
