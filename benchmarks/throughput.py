@@ -141,6 +141,10 @@ def serve(side: str, compute: str, batch: int, length: int) -> None:
         work = (tokens, (batch, length) == BERT_SHAPE, compute)
         run, version = jaxlm_step(*work) if side == "jaxlm" else torch_step(*work, side == "compiled")
         losses = [run() for _ in range(WARM_UP)]
+    take_turns(side, run, version, losses, batch * length)
+
+
+def take_turns(side: str, run: Callable[[], float], version: str, losses: list[float], tokens: int) -> None:
     if not losses[-1] < losses[0]:
         sys.exit(f"{side} does not learn: {losses}")
     print(json.dumps(version), flush=True)
@@ -148,7 +152,7 @@ def serve(side: str, compute: str, batch: int, length: int) -> None:
         began = time.perf_counter()
         for _ in range(STEPS_PER_TURN):
             run()
-        print(batch * length * STEPS_PER_TURN / (time.perf_counter() - began), flush=True)
+        print(tokens * STEPS_PER_TURN / (time.perf_counter() - began), flush=True)
 
 
 def answer(side: str, worker: subprocess.Popen[str]) -> Any:
@@ -158,14 +162,16 @@ def answer(side: str, worker: subprocess.Popen[str]) -> Any:
     return json.loads(line)
 
 
-def compare(batch: int, length: int, compute: str, peer_python: str, turns: int, malloc: str) -> dict[str, Any]:
+def compare(
+    batch: int, length: int, compute: str, peer_python: str, turns: int, malloc: str, script: str = __file__
+) -> dict[str, Any]:
     # JAX would otherwise take most of a GPU's memory before PyTorch starts.
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": str(ROOT), "GLIBC_TUNABLES": malloc}
     workers, versions, speeds = {}, {}, {side: [] for side in SIDES}
     with contextlib.ExitStack() as stack:
         for side in SIDES:
             python = sys.executable if side == "jaxlm" else peer_python
-            command = [python, __file__, "--serve", side, compute, str(batch), str(length)]
+            command = [python, script, "--serve", side, compute, str(batch), str(length)]
             worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
             workers[side], versions[side] = stack.enter_context(worker), answer(side, worker)
         for _ in range(turns):
