@@ -3,8 +3,8 @@
     python -m benchmarks.lora [--fp32] [--json] [--peer_python=PATH]
     python -m benchmarks.lora --learn=conversations.jsonl
 
-The method is that of throughput.py. Both sides adapt every matrix of the blocks at rank 16, keep the base in the compute
-type and the adapters in fp32, clip, and have no dropout and no activation checkpointing.
+The method is that of throughput.py. Both sides adapt every matrix of the blocks at rank 16, keep the base in the
+compute type and the adapters in fp32, clip, and have no dropout and no activation checkpointing.
 
 With --learn, it trains on all but the last 100 lines of that file, and measures the loss on those before and after.
 """

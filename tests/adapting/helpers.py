@@ -56,7 +56,8 @@ def loss_and_gradients(config, batch, devices=1):
         means, grads = batch_gradients(plan, plan.inputs_of(state), ready)
         return {name: mean.value for name, mean in means.by_name.items()}, grads
 
-    return *jax.device_get(run(state)), state
+    metrics, grads = jax.device_get(run(state))
+    return {name: float(x) for name, x in metrics.items()}, grads, state
 
 
 def assert_same_on(devices, layout, expected, batch, **changes):
