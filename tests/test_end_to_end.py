@@ -101,7 +101,12 @@ def test_the_worked_example_runs_as_it_is_written(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "exit status 75" in result.stdout and "Time so far" in result.stdout
     log = rows(tmp_path / "runs/example")
-    assert log[-1]["step"] == 300 and log[-1]["loss"] < log[0]["loss"] - 2
+    assert log[-1]["step"] == 200 and log[-1]["loss"] < log[0]["loss"] - 2
+    best = json.loads((tmp_path / "rates.json").read_text())["runs"][0]
+    assert log[-1]["lr"] == pytest.approx(best["overrides"]["optimizer.lr"])
+    constant, cooled = (rows(tmp_path / "runs" / name, "eval_loss")[-1] for name in ("example", "cool"))
+    assert cooled["step"] == 250 and cooled["eval_loss"] < constant["eval_loss"]
+    assert rows(tmp_path / "runs/dpo", "eval_loss")[-1]["eval_accuracy"] == 1 and "\nGladly!\n" in result.stdout
     assert [row["event"] for row in rows(tmp_path / "runs/example", "event")] == ["stop", "resume"]
     assert all(
         (tmp_path / name).stat().st_size > 10**5

@@ -28,7 +28,7 @@ class Merged:
         self.base_weights = base.weights()
         self.specs = specs_of(model)
         self.held = own.shapes()
-        self.adapted = [name for name in self.specs if name.endswith(".weight") and adapter_names(name)[0] in self.held]
+        self.adapted = [name for name in self.specs if adapter_names(name)[0] in self.held]
         factors = {factor for name in self.adapted for factor in adapter_names(name)}
         self.whole = [name for name in self.held if name not in factors]
         self.in_base = source_shapes(base, self.base_weights)

@@ -16,6 +16,11 @@ def count_parameters(config: Config) -> int:
     return sum(math.prod(spec.shape) for spec in architecture_of(config).specs.values())
 
 
+def count_frozen(config: Config) -> int:
+    """Those of LoRA's base."""
+    return sum(math.prod(spec.shape) for spec in architecture_of(config).specs.values() if spec.origin)
+
+
 @functools.lru_cache(maxsize=8)
 def active_sizes(architecture: Architecture) -> dict[str, int]:
     """How much of each parameter a token uses."""

@@ -28,7 +28,7 @@ from jaxlm.plan.fit import CompiledPeak, advice, fits, search, smaller_micro_bat
 from jaxlm.plan.hardware import GIB, Hardware
 from jaxlm.plan.layouts import layout_flags, layouts
 from jaxlm.plan.memory import estimated_peak, memory_on_host, memory_parts
-from jaxlm.plan.size import active_sizes, count_parameters, flops_per_token
+from jaxlm.plan.size import active_sizes, count_frozen, count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings, step_seconds, time_parts
 from jaxlm.step.component_checks import check_components_on_one_device
 
@@ -149,6 +149,7 @@ def summarise(
         ranking = []
     plan: dict[str, Any] = {
         "parameters": count_parameters(config),
+        "frozen_parameters": count_frozen(config),
         "active_parameters": sum(active_sizes(architecture_of(config)).values()),
         "flops_per_token": flops_per_token(config),
         "attention": attention_paths(config, hardware),

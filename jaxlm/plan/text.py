@@ -47,6 +47,7 @@ def as_text(plan: dict[str, Any]) -> str:
     card = "{memory_gib:.1f} GiB and {peak_tflops:,.0f} TFLOP/s; hosts of {gpus_per_host}, with {network_gbps:,g} Gb/s"
     rows = [
         ("Parameters", f"{plan['parameters']:,}"),
+        *[("  frozen by LoRA", f"{plan['frozen_parameters']:,}")] * bool(plan["frozen_parameters"]),
         *[("  active for a token", f"{plan['active_parameters']:,}")]
         * (plan["active_parameters"] < plan["parameters"]),
         ("FLOPs per token", f"{plan['flops_per_token'] / 1e9:,.3f} G"),

@@ -16,7 +16,7 @@ from jaxlm.monitor.trackers import Trackers
 from jaxlm.ops.grouped.kernels import describe_grouped_matmul
 from jaxlm.optim.rates import schedule_warnings
 from jaxlm.parallel.compiler import is_deterministic
-from jaxlm.plan.size import count_parameters, flops_per_token
+from jaxlm.plan.size import count_frozen, count_parameters, flops_per_token
 from jaxlm.plan.speed import speed_warnings
 from jaxlm.training.bad_hosts import check_devices
 from jaxlm.training.run import RunPlan, RunState
@@ -31,8 +31,9 @@ def introduce(plan: RunPlan, run_state: RunState) -> None:
         plan.changes.announce(config)
     for text in plan.component_changes:
         log.warning(f"Since the checkpoint, {text}.")
+    count, frozen = count_parameters(config), count_frozen(config)
     log.info(
-        f"Training {count_parameters(config):,} parameters for {config.train.steps:,} steps of "
+        f"Training {f'{count - frozen:,} of ' * bool(frozen)}{count:,} parameters for {config.train.steps:,} steps of "
         f"{config.train.global_batch} x {config.data.seq_len:,} tokens, in {plan.workdir}."
     )
     for usage in run_state.batches.usage():
