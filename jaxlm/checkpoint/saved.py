@@ -117,6 +117,8 @@ def stated_ends(generation: Mapping[str, Any]) -> list[int]:
 
 def tokenizer_copy(checkpoint: Path, manifest: Manifest) -> Path | None:
     """That of its own run. A checkpoint that was copied elsewhere may lie beside any other."""
+    if (checkpoint / TOKENIZER_FOLDER / "tokenizer.json").exists():  # as another run's links to it have
+        return checkpoint.absolute() / TOKENIZER_FOLDER
     steps = checkpoint.resolve().parent
     if steps.name != "checkpoints" or not (steps.parent / TOKENIZER_FOLDER / "tokenizer.json").exists():
         return None

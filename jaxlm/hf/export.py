@@ -19,6 +19,7 @@ from jaxlm.base.errors import ConfigError, DataError, RunError, some
 from jaxlm.base.hub import read_json
 from jaxlm.base.paths import sync
 from jaxlm.checkpoint.integrity import Digest, digests
+from jaxlm.checkpoint.merged import Merged
 from jaxlm.checkpoint.run_folder import locked
 from jaxlm.checkpoint.saved import SavedModel, Weights
 from jaxlm.cluster.peers import Peers
@@ -50,10 +51,19 @@ def export(saved: SavedModel, out: Path, dtype: str, shard_bytes: int = SHARD_BY
     saved = without_unplaced_mtp(saved.trained_part(), kind)
     texts = text_files(saved, kind, dtype)
     weights = saved.weights()
+    check_spares_base(saved, weights, out)
     with appearing_whole(out) as folder:
         texts |= write_weights(folder, Naming(saved.model, FAMILIES[kind]), weights, jnp.dtype(dtype), shard_bytes)
         seal(folder, texts)
     return FAMILIES[kind].title
+
+
+def check_spares_base(saved: SavedModel, weights: Weights, out: Path) -> None:
+    """An earlier export may be replaced, but adapters are nothing without theirs."""
+    while isinstance(weights, Merged):
+        if Path(weights.base.name).expanduser().resolve() == out:
+            raise DataError(f"{out} is the base of {saved.name}, which would be lost with it. Give another --out.")
+        weights = weights.base_weights
 
 
 def seal(folder: Path, texts: dict[str, str]) -> None:

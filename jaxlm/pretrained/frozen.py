@@ -11,6 +11,7 @@ import numpy as np
 from jaxlm.base.errors import ConfigError, DataError, some
 from jaxlm.checkpoint.integrity import Manifest
 from jaxlm.checkpoint.merged import digest_of
+from jaxlm.checkpoint.reading import OpenCheckpoint
 from jaxlm.checkpoint.saved import SavedModel, source_shapes
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.origins import BASE, TEACHER, origin_names
@@ -18,8 +19,9 @@ from jaxlm.config.parse import flattened
 from jaxlm.config.schema import Config
 from jaxlm.forward.build import specs_of
 from jaxlm.pretrained.init_from import find_names, read_params
+from jaxlm.pretrained.linked import link_weights, links_wanted
 from jaxlm.pretrained.open import open_model
-from jaxlm.pretrained.recorded import Record, find_again, names_of, record_of
+from jaxlm.pretrained.recorded import Record, find_again, lasting_name, linked_name, names_of, record_of
 
 log = logging.getLogger("jaxlm")
 
@@ -28,7 +30,12 @@ log = logging.getLogger("jaxlm")
 class Origin:
     saved: SavedModel
     record: Record
+    links: Mapping[Path, OpenCheckpoint]
     was_read: bool = False
+
+    def keep_links(self) -> None:
+        for folder, checkpoint in self.links.items():
+            link_weights(checkpoint, folder)
 
     def checked(self, peers: Peers) -> SavedModel:
         """A rollback reads it again, perhaps days later."""
@@ -38,8 +45,15 @@ class Origin:
         return self.saved
 
 
-def open_origins(config: Config, checkpoint: Manifest | None, workdir: Path, peers: Peers) -> dict[str, Origin]:
-    """By the keys that name them. A run that has saved gets the very weights that it had."""
+def origin_of(saved: SavedModel, name: str, digest: str, workdir: Path) -> Origin:
+    record = record_of(name, digest, workdir)
+    return Origin(saved, record, links_wanted(saved, record, workdir))
+
+
+def open_origins(
+    config: Config, checkpoint: Manifest | None, holder: Path, workdir: Path, peers: Peers
+) -> dict[str, Origin]:
+    """By the keys that name them, with the very weights that `checkpoint` had. That is of the run in `holder`."""
     before = flattened(checkpoint["config"]) if checkpoint else {}
     records = checkpoint.get("frozen", {}) if checkpoint else {}
     opener = functools.partial(open_model, peers=peers)
@@ -48,9 +62,11 @@ def open_origins(config: Config, checkpoint: Manifest | None, workdir: Path, pee
         record = records.get(key)
         is_renamed = name != before.get(key)
         if record and not (is_renamed and key == TEACHER):  # another teacher is a change that the user may accept
-            names = [name] if name and is_renamed else names_of(record, workdir)
-            saved = find_again(names, record["digest"], f"{key} when {workdir} was saved", opener, peers)
-            origins[key] = Origin(saved, record_of(saved, record["digest"], workdir))
+            names = names_of(record, holder) + ([name] if name and is_renamed else [])
+            linked = linked_name(record, holder)
+            saved = find_again(names, record["digest"], f"{key} when {holder} was saved", opener, peers, linked)
+            place = record["name"] if saved.name == linked else lasting_name(saved)
+            origins[key] = origin_of(saved, place, record["digest"], workdir)
             continue
         if name is None:
             what = "lora.rank freezes" if config.lora.rank else f"objective={config.objective} takes as its reference"
@@ -58,7 +74,7 @@ def open_origins(config: Config, checkpoint: Manifest | None, workdir: Path, pee
         saved = opener(name)
         if key == BASE:
             check_base(saved, config)
-        origins[key] = Origin(saved, record_of(saved, digest_of(saved, peers), workdir))
+        origins[key] = origin_of(saved, lasting_name(saved), digest_of(saved, peers), workdir)
         log.info(f"No checkpoint will hold the frozen weights of {saved.name}. Keep that for as long as this run.")
     return origins
 

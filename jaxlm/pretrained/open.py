@@ -17,7 +17,7 @@ from jaxlm.cluster.peers import Peers
 from jaxlm.config.components import Components
 from jaxlm.config.load import parse_config
 from jaxlm.config.origins import BASE
-from jaxlm.pretrained.recorded import find_again, names_of
+from jaxlm.pretrained.recorded import find_again, linked_name, names_of
 
 
 def split_ema(name: str) -> tuple[str, bool]:
@@ -63,11 +63,13 @@ def with_base(saved: SavedModel, checkpoint: OpenCheckpoint) -> SavedModel:
     if not lora.rank:
         return saved
     record = checkpoint.manifest["frozen"][BASE]
-    names = names_of(record, checkpoint.path.resolve().parent.parent)
+    workdir = checkpoint.path.resolve().parent.parent
+    names = names_of(record, workdir)
 
     @functools.cache
     def weights() -> Merged:
-        base = find_again(names, record["digest"], f"the base of {saved.name}", open_model)
+        role = f"the base of {saved.name}"
+        base = find_again(names, record["digest"], role, open_model, linked=linked_name(record, workdir))
         return Merged(saved.model, base, saved.weights(), lora)
 
     return replace(saved, weights=weights)

@@ -34,7 +34,8 @@ class BranchStart:
         self.changes.check_rates(self.config)
 
     def state(self, step_plan: StepPlan) -> TrainState:
-        origins = open_origins(self.config, self.parent.manifest, self.parent.folder, self.parent.peers)
+        folder = self.parent.folder
+        origins = open_origins(self.config, self.parent.manifest, folder, folder, self.parent.peers)
         frozen = load_frozen(step_plan, {key: origin.saved for key, origin in origins.items()})
         with self.parent.as_store() as store:
             return restored_state(step_plan, store, self.parent.manifest).replace(frozen=frozen)

@@ -47,7 +47,7 @@ from jaxlm.training.records import write_run_record
 from jaxlm.training.resume_components import ComponentChanges
 from jaxlm.training.resume_source import check_same_source, source_record
 from jaxlm.training.run import RunPlan, RunState
-from jaxlm.training.starting_point import find_starting_point
+from jaxlm.training.starting_point import StartingPoint, find_starting_point
 
 if TYPE_CHECKING:
     from jaxlm.checkpoint.saved import SavedModel
@@ -86,7 +86,7 @@ def prepare_run(config: Config, workdir: Path, peers: Peers) -> tuple[RunPlan, R
     commits = settle_commits(config, checkpoint, peers)
     reading = reading_of(checkpoint) if checkpoint else CURRENT
     config = apply_init_from(config, start.path, checkpoint, peers)
-    config, origins = apply_origins(config, checkpoint, workdir, peers, reading)
+    config, origins = apply_origins(config, start, workdir, peers, reading)
     if uses_builtin(config) and peers.count > 1:  # another host's Python may have another library
         peers.first(lambda: copy_builtin(workdir, start.data_folder))
     chooses_micro_batch = config.train.micro_batch is None
@@ -234,7 +234,7 @@ def apply_init_from(config: Config, path: Path | None, checkpoint: Manifest | No
 
 
 def apply_origins(
-    config: Config, checkpoint: Manifest | None, workdir: Path, peers: Peers, reading: Reading
+    config: Config, start: StartingPoint, workdir: Path, peers: Peers, reading: Reading
 ) -> tuple[Config, dict[str, "Origin"]]:
     """Opens the models that the frozen arrays come from, and gives the config its teacher's."""
     if not origin_names(config):
@@ -242,7 +242,7 @@ def apply_origins(
     from jaxlm.pretrained.frozen import open_origins
     from jaxlm.pretrained.teacher import with_teacher
 
-    origins = open_origins(config, checkpoint, workdir, peers)
+    origins = open_origins(config, start.checkpoint, start.parent.folder if start.parent else workdir, workdir, peers)
     return with_teacher(config, origins[TEACHER].saved, reading) if TEACHER in origins else config, origins
 
 

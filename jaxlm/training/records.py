@@ -72,6 +72,8 @@ def open_run_folder(plan: RunPlan, run_state: RunState) -> None:
             copy_builtin(plan.workdir, plan.data_folder)
     except OSError as error:
         raise unwritable(plan.workdir, error) from None
+    for origin in plan.origins.values():
+        origin.keep_links()
     if plan.mirror and not checkpoint:  # a wrong bucket or key shows now, and not at the first save
         plan.mirror.upload_run_files()
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -189,6 +190,14 @@ def test_an_exported_adapter_loads_as_the_same_model(run, base, tmp_path):
         weights_of(tmp_path / "adapter")
     with pytest.raises(jaxlm.ConfigError, match="Leave out --adapter"):
         export_adapter(open_model(base), tmp_path / "none", "float32")
+
+
+@pytest.mark.parametrize("write", [export, export_adapter])
+def test_an_export_never_replaces_its_own_base(write, run, base):
+    before = weights_of(base)
+    with pytest.raises(jaxlm.DataError, match=r"is the base of .* Give another --out"):
+        write(open_model(str(run)), Path(base), "float32")
+    assert_close(weights_of(base), before, 0)
 
 
 def test_a_base_may_move_with_its_run_and_may_not_change(base, corpus, tmp_path):

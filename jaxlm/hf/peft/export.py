@@ -18,7 +18,7 @@ from jaxlm.cluster.peers import Peers
 from jaxlm.config.objectives import objective_spec
 from jaxlm.data.tokenize.tokenizer_files import tokenizer_files
 from jaxlm.hf.canonical import differing_keys
-from jaxlm.hf.export import appearing_whole, check_components, check_replaceable, seal, their_values
+from jaxlm.hf.export import appearing_whole, check_components, check_replaceable, check_spares_base, seal, their_values
 from jaxlm.hf.naming import Naming
 from jaxlm.hf.peft.layout import BASE_NOTE, CONFIG, PREFIX, WEIGHTS, naming_for, to_peft
 from jaxlm.hf.peft.load import Factors
@@ -36,6 +36,7 @@ def export_adapter(saved: SavedModel, out: Path, dtype: str) -> str:
     merged = saved.weights()
     if not isinstance(merged, Merged) or isinstance(merged.own, Factors):
         raise ConfigError(f"{saved.name} is no checkpoint of a run with lora.rank. Leave out --adapter.")
+    check_spares_base(saved, merged, out)
     base = merged.base
     warn_of_base(saved, merged)
     adapter = Adapter(merged, naming_for(saved.model, base, merged.base_weights, is_stacked=True), jnp.dtype(dtype))
