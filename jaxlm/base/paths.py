@@ -2,12 +2,15 @@
 
 import contextlib
 import difflib
+import json
 import os
 import uuid
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+SWEEP_FILE = "sweep.json"
 
 
 def cache_folder() -> Path:
@@ -25,6 +28,22 @@ def nearest_path(missing: Path) -> str:
         return ""
     nearest = difflib.get_close_matches(wrong.name, names, n=1)
     return f" Did you mean {wrong.parent / nearest[0] / missing.relative_to(wrong)}?" if nearest else ""
+
+
+def is_sweep(folder: Path) -> bool:
+    """Other tools have files of that name too."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return json.loads((folder / SWEEP_FILE).read_bytes()).keys() >= {"format", "members"}
+    return False
+
+
+def nearest_run(path: Path) -> str:
+    """For a path that is no run: a sentence on the run that it lies in, or on the runs in it. Or nothing."""
+    if is_sweep(path):
+        member = min(path.glob("*/run.json"), default=path / "MEMBER" / "run.json").parent
+        return f" It holds a sweep. Name a member, such as {member}."
+    run = next((folder for folder in path.parents[:2] if (folder / "run.json").exists()), None)
+    return f" Did you mean {run}?" if run else ""
 
 
 def sync(path: Path) -> None:

@@ -52,9 +52,9 @@ def run(args: argparse.Namespace) -> None:
 
     from jaxlm.cluster.hosts import join_cluster
     from jaxlm.training.loop import train
-    from jaxlm.training.parent import check_apart_from_parent
+    from jaxlm.training.workdir import check_workdir
 
-    check_apart_from_parent(config, workdir)  # the hosts leave files there as they join
+    check_workdir(config, workdir)  # the hosts leave files there as they join
     requests = args.stop_requests
     roll_call = RollCall(place, hosts, config, workdir)
     with roll_call.attending() as place:

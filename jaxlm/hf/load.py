@@ -8,6 +8,7 @@ from typing import Any
 from jaxlm.base.errors import DataError
 from jaxlm.base.hub import WAYS_TO_NAME, find_file, is_local, read_json
 from jaxlm.base.log import warn_once
+from jaxlm.base.paths import nearest_run
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.load import override
 from jaxlm.config.objectives import objective_spec
@@ -28,7 +29,8 @@ def from_hugging_face(name: str) -> SavedModel:
         name = str(path.absolute().parent)
     file = find_file(name, "config.json", "model")
     if file is None:
-        raise DataError(f"{name} has no config.json and no checkpoints. Give {WAYS_TO_NAME['model']}.")
+        hint = (is_local(name) and nearest_run(path)) or f" Give {WAYS_TO_NAME['model']}."
+        raise DataError(f"{name} has no config.json and no checkpoints.{hint}")
     settings = read_json(file)
     model, account = read_config(settings, file if is_local(name) else name)
     for warning in account.warnings:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxlm.base.errors import DataError, RunError
-from jaxlm.base.paths import nearest_path
+from jaxlm.base.paths import nearest_path, nearest_run
 
 FILE_NAME = "metrics.jsonl"
 FIRST_STRIDE = 2**16  # bytes
@@ -35,7 +35,9 @@ def read_metrics(workdir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     if not folder.exists():
         raise DataError(f"The run folder {folder} does not exist.{nearest_path(folder)}")
     if not any((folder / name).is_file() for name in (FILE_NAME, "run.json")):
-        raise DataError(f"{folder} is not a run folder: it has no {FILE_NAME}. Give one such as runs/quickstart.")
+        fault = "it is a file" if folder.is_file() else f"it has no {FILE_NAME}"
+        hint = nearest_run(folder) or " Give one such as runs/quickstart."
+        raise DataError(f"{folder} is not a run folder: {fault}.{hint}")
     return list(read_rows(folder))
 
 

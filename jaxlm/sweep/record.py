@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.base.errors import DataError
-from jaxlm.base.paths import write_whole
+from jaxlm.base.paths import SWEEP_FILE, write_whole
 
-FILE_NAME = "sweep.json"
 LOCK_FILE = ".sweep.lock"
 FORMAT = 1
 
@@ -59,7 +58,7 @@ def read_record(workdir: Path) -> Record:
         raise DataError(f"{workdir} is a file. Give --workdir a folder.")
     if (workdir / "run.json").exists():
         raise DataError(f"{workdir} holds a run, and a sweep needs a folder of its own. Give another --workdir.")
-    file = workdir / FILE_NAME
+    file = workdir / SWEEP_FILE
     way_out = "Restore it, or give another --workdir."
     content = read_versioned(file, way_out)
     if content is None:
@@ -74,7 +73,7 @@ def read_record(workdir: Path) -> Record:
 
 
 def write_record(workdir: Path, record: Record) -> None:
-    write_versioned(workdir / FILE_NAME, dataclasses.asdict(record))
+    write_versioned(workdir / SWEEP_FILE, dataclasses.asdict(record))
 
 
 @contextlib.contextmanager

@@ -18,8 +18,8 @@ from jaxlm.sweep.grid import describe
 from jaxlm.sweep.members import Member
 from jaxlm.sweep.results import Result, forget_result, needs_training, result_from_log, write_result
 from jaxlm.training.loop import train
-from jaxlm.training.parent import check_apart_from_parent
 from jaxlm.training.prepare import prepare_run
+from jaxlm.training.workdir import check_workdir
 
 log = logging.getLogger("jaxlm")
 
@@ -28,7 +28,7 @@ def check_members(members: Sequence[Member]) -> None:
     """Makes all the checks of a new run but the compile. One member stands for those with other hyperparameters."""
     checked = set()
     for member in members:
-        check_apart_from_parent(member.config, member.workdir)
+        check_workdir(member.config, member.workdir)
         saving = replace(member.config.checkpoint, mirror=None)
         config = replace(member.config, checkpoint=saving, trackers=Config.trackers)
         kind = (member.overrides.get("config"), replace(without_hyperparameters(config), components=Config.components))

@@ -30,11 +30,11 @@ from jaxlm.training.hooks.control import Control
 from jaxlm.training.hooks.order import make_hooks
 from jaxlm.training.hooks.users import UserHooks
 from jaxlm.training.memory_advice import memory_advice
-from jaxlm.training.parent import check_apart_from_parent
 from jaxlm.training.prepare import compile_step, prepare_run
 from jaxlm.training.records import begin_branch, open_run_folder
 from jaxlm.training.rollback import roll_back
 from jaxlm.training.run import RunPlan, RunState
+from jaxlm.training.workdir import check_workdir
 
 log = logging.getLogger("jaxlm")
 
@@ -167,7 +167,7 @@ def finish_uploads(plan: RunPlan, outcome: Outcome, requests: StopRequests) -> O
 def train(config: Config, workdir: Path, peers: Peers, requests: StopRequests, is_in_sweep: bool = False) -> Outcome:
     """Runs or resumes the run in `workdir`. A sweep's member writes no report, and its time counts from now."""
     show_messages(peers.is_first)
-    check_apart_from_parent(config, workdir)
+    check_workdir(config, workdir)
     writes_report = peers.is_first and not is_in_sweep
     watchdog = Watchdog(peers, config.cluster.stall_timeout)
     with (

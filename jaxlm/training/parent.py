@@ -50,7 +50,6 @@ def holds_branch_of(name: str, workdir: Path) -> bool:
 
 
 def check_apart_from_parent(config: Config, workdir: Path) -> None:
-    """Call it before anything is written in `workdir`, even a lock."""
     name = config.train.branch_from
     if not name:
         return

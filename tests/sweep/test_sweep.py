@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -12,6 +13,7 @@ import types
 import jax
 import pytest
 
+import jaxlm
 from benchmarks.slurm import running_slurm
 from jaxlm.main import run_command
 from jaxlm.monitor.report.ladder import Laws
@@ -146,6 +148,21 @@ def test_a_bad_member_is_refused_before_any_trains_or_anything_is_written(more, 
     assert sweep(tmp_path / "sweep", *more) == (2, None)
     assert said in capsys.readouterr().err
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_sweeps_folder_is_no_run_and_the_message_names_a_member(swept, tmp_path, capsys):
+    before = sorted(swept.workdir.iterdir())
+    assert run_command(["train", *BASE, f"--workdir={swept.workdir}"]) == 2
+    assert "holds a sweep" in capsys.readouterr().err
+    assert sorted(swept.workdir.iterdir()) == before
+    member = swept.workdir / "lr=0.001_seed=0"
+    for command in (["report", str(swept.workdir)], ["export", f"--model={swept.workdir}"]):
+        assert run_command([*command, f"--out={tmp_path}/out.html"]) == 2
+        assert f"Name a member, such as {member}." in capsys.readouterr().err
+    with pytest.raises(jaxlm.DataError, match="Name a member"):
+        jaxlm.read_metrics(swept.workdir)
+    with pytest.raises(jaxlm.DataError, match=re.escape(f"it is a file. Did you mean {member}?")):
+        jaxlm.read_metrics(member / "metrics.jsonl")
 
 
 def test_a_runs_folder_and_a_launch_of_many_processes_are_refused(swept, monkeypatch, capsys):

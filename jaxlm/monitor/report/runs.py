@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from jaxlm.base.errors import DataError
-from jaxlm.base.paths import nearest_path
+from jaxlm.base.paths import nearest_path, nearest_run
 from jaxlm.base.secrets import without_secrets
 from jaxlm.config.parse import flattened
 from jaxlm.monitor.report.digest import Digest, read_log
@@ -49,9 +49,8 @@ def read_run(folder: Path, name: str, remember: bool = False) -> RunLog:
         raise DataError(f"{folder} is not a run folder: it does not exist.{nearest_path(folder)}")
     config = read_object(folder / "config.json")
     if not config or "train" not in config:
-        raise DataError(
-            f"{folder} is not a run folder: it has no config.json of a run. Give one such as runs/quickstart."
-        )
+        hint = nearest_run(folder) or " Give one such as runs/quickstart."
+        raise DataError(f"{folder} is not a run folder: it has no config.json of a run.{hint}")
     try:
         log = read_log(folder, remember)
     except OSError as error:
