@@ -7,12 +7,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxlm.base.errors import ConfigError, DataError, RunError, error_message, exit_status, is_transient, printable
+from jaxlm.base.errors import (
+    ConfigError,
+    DataError,
+    RunError,
+    error_message,
+    exit_status,
+    is_transient,
+    printable,
+    some,
+)
 from jaxlm.base.secrets import without_secrets
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.schema import Config
+from jaxlm.config.tracking import FIELDS
 from jaxlm.monitor.signals import StopRequests
 from jaxlm.optim.hyperparameters import without_hyperparameters
+from jaxlm.pretrained.source_changes import is_of_training, value_in
 from jaxlm.step.sharing import sharing_programs
 from jaxlm.sweep.grid import describe
 from jaxlm.sweep.members import Member
@@ -37,11 +48,26 @@ def check_members(members: Sequence[Member]) -> None:
         checked.add(kind)
         try:
             with tempfile.TemporaryDirectory() as empty:  # another task may be training in the member's own folder
-                prepare_run(config, Path(empty), Peers())
+                plan, _ = prepare_run(config, Path(empty), Peers())
+            check_overrides_count(member, plan.config)
         except (ConfigError, DataError) as error:
             if is_transient(error):
                 raise
             raise ConfigError(f"For the member {describe(member.overrides)}: {error}") from None
+
+
+def check_overrides_count(member: Member, trained: Config) -> None:
+    """A config for another model gives way to `train.init_from`. The table would rank one model under several names."""
+    if not trained.train.init_from:
+        return
+    keys = [key for key, value in member.overrides.items() if key.startswith("model.") and value is not None]
+    keys = [key for key in keys if key in FIELDS and not is_of_training(key)]
+    lost = [key for key in keys if value_in(member.config.model, key) != value_in(trained.model, key)]
+    if lost:
+        raise ConfigError(
+            f"The model is that of train.init_from ({trained.train.init_from}), so {some(lost)} would have no effect. "
+            "Leave out the model's sizes, or set train.init_from to None to train from scratch."
+        )
 
 
 class Runner:

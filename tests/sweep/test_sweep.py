@@ -150,6 +150,18 @@ def test_a_bad_member_is_refused_before_any_trains_or_anything_is_written(more, 
     assert not (tmp_path / "sweep").exists()
 
 
+def test_sizes_that_would_give_way_to_a_source_are_refused_and_its_rotation_can_be_swept(swept, tmp_path, capsys):
+    source = f"--config.train.init_from={swept.summary['runs'][0]['workdir']}"
+    sizes = "--over=model={'width': 32, 'layers': 2},{'width': 64, 'layers': 3}"
+    assert sweep(tmp_path / "sweep", source, sizes) == (2, None)
+    assert "model.width, model.layers would have no effect" in capsys.readouterr().err.replace(" and", ",")
+    assert not (tmp_path / "sweep").exists()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxlm.sweep.running.Runner.train_all", lambda *_: None)
+        status, summary = sweep(tmp_path / "sweep", source, "--over=model.rope_theta=1e4,1e5")
+    assert (status, statuses(summary)) == (0, ["unfinished"] * 2)
+
+
 def test_a_sweeps_folder_is_no_run_and_the_message_names_a_member(swept, tmp_path, capsys):
     before = sorted(swept.workdir.iterdir())
     assert run_command(["train", *BASE, f"--workdir={swept.workdir}"]) == 2
