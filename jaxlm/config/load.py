@@ -76,6 +76,8 @@ def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     for key, value in overrides.items():
         path = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
         values = assign(Config, values, path, value, ".".join(path))
+    if "data.mixture" in overrides and "data.train" not in overrides and parse_section(Config, values).data.mixture:
+        values["data"]["train"] = Config.data.train  # and a new mixture the file's one source
     parsed = dataclasses.replace(parse_section(Config, values), components=config.components, teacher=config.teacher)
     keys = (each for key, value in overrides.items() for each in keys_in(key, value))
     return with_stated(parsed, config.stated.then(keys))

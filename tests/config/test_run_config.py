@@ -12,6 +12,7 @@ import jaxlm
 from jaxlm.checkpoint.run_folder import config_json, write_record
 from jaxlm.config.devices import on_devices
 from jaxlm.config.load import parse_config
+from jaxlm.config.sources import training_sources
 from jaxlm.data.sampling.completion import complete_config
 from jaxlm.main import run_command
 from tests.families import exported
@@ -53,6 +54,15 @@ def test_a_length_in_tokens_and_the_micro_batch_follow_a_new_batch(tmp_path):
 
 def test_the_vocabulary_follows_a_new_tokenizer(tmp_path):
     assert completed(jaxlm.load_config(recorded(tiny(), tmp_path), {"data.tokenizer": "bytes"})).model.vocab_size == 257
+
+
+def test_a_new_mixture_replaces_the_one_source(tmp_path):
+    file = recorded(tiny(), tmp_path)
+    mixture = {"data.mixture": "[{'name': 'a', 'path': 'synthetic'}]"}
+    assert [each.name for each in training_sources(parse_config(jaxlm.load_config(file, mixture)))] == ["a"]
+    assert jaxlm.load_config(file, {"data.mixture": "()"}).data.train == "synthetic"
+    with pytest.raises(jaxlm.ConfigError, match="both set"):
+        jaxlm.load_config(file, mixture | {"data.train": "synthetic"})
 
 
 def test_custom_keys_keep_their_types(tmp_path):

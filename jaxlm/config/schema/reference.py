@@ -32,7 +32,8 @@ def get_config():
 
 `--config=FILE:VARIANT` calls `get_config("VARIANT")`. Any key can be set on the command line:
 `--config.train.steps=100`, `--config.train.micro_batch=None`, `--config.stages.0.lr=1e-4`,
-`--config.checkpoint.extra_steps='(0, 1, 4)'`. A length given there, in any unit, replaces the file's.
+`--config.checkpoint.extra_steps='(0, 1, 4)'`. A length given there, in any unit, replaces the file's,
+and a `data.mixture` its `data.train`.
 In the keys below, `N` is an index into a tuple of dicts.
 
 Keys of your own go under `custom`, as in `config.custom.aux_weight = 0.01`. A flag can override those that the file
