@@ -63,6 +63,9 @@ def read_run_config(file: Path) -> Config:
             f"This run had components ({', '.join(record['components'])}), and a run folder holds no code. "
             "To repeat it, name the Python config file that it was started with."
         )
+    if record.get("hooks"):
+        names = ", ".join(hook.partition("#")[0] for hook in record["hooks"])
+        warn_once(f"{file.parent} had hooks ({names}), which are left out. To have them, name its Python file.")
     started_in = Path(record.get("started_in", Path.cwd()))
     config = parse_section(Config, values if started_in == Path.cwd() else with_paths_from(started_in, values))
     if config.checkpoint.mirror:

@@ -51,6 +51,7 @@ def write_run_record(plan: RunPlan, run_state: RunState) -> None:
         "commits": plan.commits,
         "reading": plan.reading,
         "components": plan.components,
+        "hooks": plan.hooks,
         "files": plan.files,
     }
     write_record(plan.workdir, plan.config, record)

@@ -92,6 +92,11 @@ def test_relative_paths_are_those_of_where_the_run_was_started(tmp_path, monkeyp
     assert data.tokenizer == "bytes"
 
 
+def test_hooks_are_left_out_with_a_warning(tmp_path, caplog):
+    jaxlm.load_config(recorded(tiny(), tmp_path, hooks=["StopEarly#0"]))
+    assert "had hooks (StopEarly)" in caplog.text
+
+
 @pytest.mark.parametrize("command", ["train", "plan"])
 def test_a_run_with_components_needs_its_python_file(command, tmp_path, capsys):
     file = recorded(tiny(), tmp_path, components={"optimizer": "lion#0"})
