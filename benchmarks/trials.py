@@ -165,7 +165,7 @@ def guards() -> dict[str, Any]:
 
     import jaxlm
     from benchmarks.throughput import MODEL, SHAPES
-    from jaxlm.step import steps
+    from jaxlm.step import update
 
     config = jaxlm.default_config()
     config.model.update(MODEL)
@@ -177,7 +177,7 @@ def guards() -> dict[str, Any]:
         return jax.jit(jaxlm.make_train_step(config), donate_argnums=0).lower(state, batch).compile()
 
     guarded = compiled()
-    with mock.patch.object(steps, "judge", lambda _config, guard, *_, **__: (True, guard)):
+    with mock.patch.object(update, "judge", lambda _config, guard, *_, **__: (True, guard)):
         bare = compiled()
     ratios = []
     for turn in range(25):
