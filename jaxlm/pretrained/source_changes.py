@@ -17,9 +17,9 @@ from jaxlm.base.log import warn_once
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.model import TRAINING_KEYS, resolve_model
 from jaxlm.config.moe import MOE_TRAINING_KEYS
-from jaxlm.config.parse import replace_at
+from jaxlm.config.parse import is_derived, replace_at
 from jaxlm.config.rotation import ROTARY_KEYS
-from jaxlm.config.schema import Config, ModelConfig
+from jaxlm.config.schema import Config, ModelConfig, Stated
 from jaxlm.config.schema.stated import SIZES
 from jaxlm.config.tracking import FIELDS, differs_from_default
 from jaxlm.data.tokenize.tokenizer import Tokenizer, load_tokenizer, vocab_fingerprints, vocab_of
@@ -37,6 +37,7 @@ HOW_TO_TRAIN = (
     *(f"model.{key}" for key in (*TRAINING_KEYS, "mtp")),
     *(f"model.moe.{key}" for key in MOE_TRAINING_KEYS),
 )
+WHOLE_MODEL = frozenset(key for key, field in FIELDS.items() if key.startswith("model.") and not is_derived(field))
 PLACEHOLDER = re.compile(r"[<\[].*(reserved|unused).*[>\]]")  # a token that is there to be renamed
 
 log = logging.getLogger("jaxlm")
@@ -60,6 +61,15 @@ def weight_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: spec.shape[is_table(spec) :] for name, spec in specs_of(model).items()}
 
 
+def without_copied_defaults(config: Config, last: int) -> Stated:
+    """A layer up to `last` that has every key is a copy of another model's config, as by `config.update(other)`."""
+    layers = list(config.stated.layers)
+    for rank in range(last + 1):
+        if layers[rank] >= WHOLE_MODEL:
+            layers[rank] = frozenset(key for key in layers[rank] if differs_from_default(config, key))
+    return Stated(tuple(layers))
+
+
 class SourceChanges:
     """`is_older_run`: the source is the checkpoint of a run that began when only a rotation could be the config's."""
 
@@ -72,6 +82,7 @@ class SourceChanges:
         ranks = range(len(self.stated.layers))
         last = max((rank for rank in ranks if self.is_another_model(rank, differing)), default=-1)
         self.replaced = [key for key in differing if self.stated.rank(key) <= last]
+        self.chosen = without_copied_defaults(config, last)
         self.kept = [key for key in differing if key not in self.replaced]
         self.keeps_tokenizer = bool(config.data.tokenizer) and TOKENIZER not in self.replaced
         self.check_fits()

@@ -61,6 +61,7 @@ def taken_from(saved: SavedModel, config: Config, is_older_run: bool = False) ->
     source = replace(for_objective(saved.model, config.objective), **head)
     source = replace(source, max_positions=max(source.max_positions, least_positions(config)))
     changes = SourceChanges(replace(saved, model=source), config, is_older_run)
+    config = replace(config, stated=changes.chosen)
     model = with_training_keys(changes.model, config, is_replaced="model.moe.experts" in changes.replaced)
     data = data_for(saved, config, changes.keeps_tokenizer)
     taken = resolve(replace(config, model=model, data=data, stated=Stated()))

@@ -13,6 +13,7 @@ import jaxlm
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.files import shipped_names
 from jaxlm.config.load import parse_config
+from jaxlm.config.parse import replace_at
 from jaxlm.config.schema import DataConfig, Mtp, RopeScaling
 from jaxlm.main import run_command
 from jaxlm.pretrained.source_settings import taken_from
@@ -102,6 +103,24 @@ def test_a_copy_of_a_config_knows_what_was_set_and_sets_nothing_itself(duplicate
     model = taken_from(source, parse_config(duplicate(config))).model
     assert (model.rope_theta, model.sliding_window, model.width) == (10_000, 5, 40)
     assert model.rope_scaling == RopeScaling(factor=8, original_length=64)
+
+
+@pytest.mark.parametrize(
+    "copy_into",
+    [
+        lambda config, other: config.update(other),
+        lambda config, other: config.update(other.to_dict()),
+        lambda config, other: setattr(config, "model", other.model),
+    ],
+)
+def test_defaults_that_are_copied_in_wholesale_leave_the_source_as_it_is(copy_into, source):
+    source = replace(source, model=replace_at(source.model, "moe.aux_weight", 1e-4))
+    config = jaxlm.load_config("finetune")
+    expected = taken_from(source, parse_config(config)).model
+    copy_into(config, jaxlm.load_config("finetune"))
+    model = taken_from(source, parse_config(config)).model
+    assert (model.mtp.depth, model.moe.aux_weight) == (1, 1e-4)
+    assert model == expected
 
 
 def test_a_plain_dict_sets_what_is_not_the_default(source):
