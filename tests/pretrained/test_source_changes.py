@@ -148,7 +148,7 @@ def test_a_file_for_another_model_gives_way_to_the_source(file, caplog):
     kept = ("width", "layers", "heads", "vocab_size", "rope_theta", "rope_scaling", "qk_norm", "moe")
     assert [getattr(model, key) for key in kept] == [getattr(source.model, key) for key in kept]
     assert model.norm_eps == 1e-5
-    assert ("in place of the config's" in caplog.text) == (file != "finetune")
+    assert ("in place of the config's" in caplog.text) == (file not in ("finetune", "dpo"))
 
 
 def test_the_file_that_made_the_source_may_lengthen_its_context_and_its_vocabulary():
