@@ -185,7 +185,7 @@ def as_member(point: Point, folder: str, eval_tokens: int | None) -> Config:
 
 def warn_if_not_comparable(members: Sequence[Member]) -> None:
     """Each of these keys changes what a held-out loss is a loss of."""
-    keys = ["objective", "data.tokenizer", "data.seq_len", "data.split", "data.eval", "eval.tokens"]
+    keys = ["objective", "data.tokenizer", "data.seq_len", "data.split", "data.eval", "eval.tokens", "dpo.beta"]
     if not all(member.config.data.eval or member.config.data.eval_sets for member in members):
         keys.append("data.train")
     values = [flattened(stored_form(member.config)) for member in members]

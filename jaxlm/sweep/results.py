@@ -18,6 +18,8 @@ Status = Literal["finished", "unfinished", "failed", "diverged"]
 ORDER = get_args(Status)
 FEWEST_SKIPPED = 3  # updates in a row, for a run that ends before it would have rolled back
 LOSSES = ("eval_mixture_loss", "eval_loss", "loss")  # the first that the members have ranks them
+# Under distill.teacher, the part of each loss that is the data's own.
+OF_THE_DATA = {"eval_loss": "eval_cross_entropy", "loss": "cross_entropy"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ def result_from_log(workdir: Path, has_ended: bool) -> Result:
     skipped = 0  # the last updates, in a row
     row: dict[str, Any] = {}
     for row in read_rows(workdir):
-        latest |= {name: (row["step"], row[name]) for name in LOSSES if name in row}
+        latest |= {name: (row["step"], row[name]) for name in (*LOSSES, *OF_THE_DATA.values()) if name in row}
         skipped = row.get("overflows_in_a_row", skipped)
         rollbacks += row.get("event") == "rollback"
     if row.get("event") == "gave_up":
@@ -90,6 +92,10 @@ class Ranking:
 
     def __init__(self, members: Sequence[Member], results: Sequence[Result]) -> None:
         self.metric = choose_metric(members, results)
+        if len({member.config.distill for member in members}) > 1:  # each mixes in the teacher in its own way
+            whole = "loss" if self.metric == "loss" else "eval_loss"
+            self.metric = OF_THE_DATA[whole]
+            results = [with_default(result, self.metric, whole) for result in results]
 
         def place(pair: tuple[Member, Result]) -> tuple[int, int, float]:
             result = pair[1]
@@ -126,6 +132,12 @@ class Ranking:
         rows = [[" ".join(printable(cell).split()) for cell in row] for row in self.table()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def with_default(result: Result, name: str, like: str) -> Result:
+    """With no teacher, the whole loss is the data's."""
+    default = {name: result.losses[like]} if like in result.losses else {}
+    return dataclasses.replace(result, losses=default | result.losses)
 
 
 def choose_metric(members: Sequence[Member], results: Sequence[Result]) -> str:

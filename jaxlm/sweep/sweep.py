@@ -37,7 +37,8 @@ class Summary:
 
     def text(self) -> str:
         lines = ["", self.ranking.text(), "", *self.laws.formulas()]
-        if self.ranking.metric == "loss" and any(result.status == "finished" for _, result in self.ranking.ranked):
+        is_held_out = self.ranking.metric.startswith("eval_")
+        if not is_held_out and any(result.status == "finished" for _, result in self.ranking.ranked):
             lines.append(
                 "The ranking is by one training batch's loss. For a held-out one, see eval.every and data.split."
             )

@@ -38,3 +38,14 @@ def test_the_weighted_loss_ranks_members_only_if_they_have_the_same_weights(tmp_
     same, other = (Ranking([mixing(tmp_path, 1), mixing(tmp_path, weight)], results) for weight in (1, 3))
     assert [run["loss"] for run in same.as_json()] == [-2, -1]
     assert [run["loss"] for run in other.as_json()] == [1, 2]
+
+
+def test_students_that_weigh_their_teacher_differently_are_ranked_by_the_datas_own_loss(tmp_path):
+    logs = [
+        (dict(teacher="big", weight=1), dict(eval_loss=0.1, eval_cross_entropy=3.0)),
+        (dict(teacher="big", weight=0.5), dict(eval_loss=1.1, eval_cross_entropy=2.0)),
+        ({}, dict(eval_loss=2.5)),
+    ]
+    members = [Member(tmp_path, {}, parse_config(tiny(distill=distill))) for distill, _ in logs]
+    ranking = Ranking(members, [result_of(tmp_path, dict(step=1, **row)) for _, row in logs])
+    assert (ranking.metric, [run["loss"] for run in ranking.as_json()]) == ("eval_cross_entropy", [2.0, 2.5, 3.0])
