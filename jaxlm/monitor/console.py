@@ -71,6 +71,7 @@ class RunConsole:
 
     def show_step(self, row: Mapping[str, Any], is_logged: bool) -> None:
         parts = [f"loss {row['loss']:.4f}", f"lr {row['lr']:.2e}", f"grad norm {row['grad_norm']:.3g}"]
+        parts += [f"{name} {row[name]:.3f}" for name in ("margin", "accuracy") if "margin" in row and name in row]
         parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
         if "mfu" in row:
             parts.append(f"MFU {row['mfu']:.1%}")
@@ -92,7 +93,7 @@ class RunConsole:
             if "eval_bits_per_byte" in metrics:
                 parts.append(f"{metrics['eval_bits_per_byte']:.3f} bits per byte")
             for name, value in metrics.items():
-                if re.fullmatch(r"eval_(\w+_accuracy|exact_match|f1)", name):
+                if re.fullmatch(r"eval_(?!ema_)(\w*accuracy|exact_match|f1|margin|cross_entropy)", name):
                     parts.append(f"{name.removeprefix('eval_').replace('_', ' ')} {value:.3f}")
             if "eval_ema_loss" in metrics:
                 parts.append(f"loss of the moving average {metrics['eval_ema_loss']:.4f}")

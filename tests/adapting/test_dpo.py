@@ -9,6 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.config.load import parse_config
+from jaxlm.monitor.console import RunConsole
 from jaxlm.pretrained.open import open_model
 from jaxlm.step.state import StepPlan
 from tests.adapting.helpers import (
@@ -126,3 +127,14 @@ def test_loss_metrics_and_gradients_are_trls(form, tmp_path):
     ours = {name: x.numpy() for name, x in model_holding(source, grads, tmp_path / "gradients").named_parameters()}
     assert_close(ours, {name: x.grad.numpy() for name, x in policy.named_parameters()}, 1e-4)
     assert np.abs(metrics["margin"]) > 0.01
+
+
+def test_the_console_shows_the_margin_and_the_accuracy(monkeypatch):
+    lines = []
+    monkeypatch.setattr("jaxlm.monitor.console.log.info", lines.append)
+    console = RunConsole(2)
+    row = dict(step=1, loss=0.5, lr=1, grad_norm=1, tokens_per_second=1, step_time=1, margin=0.25, accuracy=0.75)
+    console.show_step(row, is_logged=True)
+    console.show_evaluation(1, dict(eval_loss=0.5, eval_accuracy=0.75, eval_margin=0.25, eval_ema_accuracy=1.0))
+    assert "margin 0.250  accuracy 0.750" in lines[0]
+    assert lines[1] == "step 1: held-out loss 0.5000, accuracy 0.750, margin 0.250"

@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 import jaxlm
 from jaxlm.base import log
-from tests.helpers import tiny, write_jsonl
+from tests.helpers import text_config, tiny, write_jsonl
 
 END = "<|endoftext|>"
 QUESTION = dict(role="user", content="Sky?")
@@ -116,5 +116,7 @@ def test_bad_records_may_be_skipped_and_other_data_is_refused(tmp_path):
     (tmp_path / "book.txt").write_text("Once upon a time.")
     with pytest.raises(jaxlm.DataError, match="is plain text"):
         first_pair(tmp_path / "book.txt")
+    with pytest.raises(jaxlm.DataError, match="Pairs are for training with objective=dpo"):
+        jaxlm.get_batch(text_config(write_jsonl(tmp_path / "only.jsonl", [PLAIN])), 0)
     with pytest.raises(jaxlm.ConfigError, match="DPO needs pairs"):
         first_pair("builtin")

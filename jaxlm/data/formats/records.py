@@ -51,6 +51,8 @@ def field_of_ids(record: dict[str, Any]) -> str | None:
 def no_text(names: Collection[str], field: str | None) -> BadRecord:
     problem = f"has no field {field!r}.{did_you_mean(field, names)}" if field else "has no obvious text field."
     listed = ", ".join(map(repr, list(names)[:30])) or "none"
+    if not field and {"chosen", "rejected"} <= {name.lower() for name in names}:
+        problem += " Pairs are for training with objective=dpo, which evaluates on them too."
     return BadRecord(f"{problem} Its fields are {listed}. Name one with data.text_field, or --text_field in prepare")
 
 
