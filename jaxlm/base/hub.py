@@ -1,11 +1,12 @@
 """Finds the files of a Hugging Face model or tokenizer, in a folder or on the hub."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm.base.errors import DataError
+from jaxlm.base.errors import DataError, is_transient
 from jaxlm.base.hub_repository import MAIN_FILE, repository
 from jaxlm.base.paths import nearest_path
 
@@ -49,12 +50,25 @@ def find_file(name: str, filename: str, kind: str = "tokenizer") -> Path | None:
     return file if file.is_file() else None
 
 
+def is_hub_adapter(name: str) -> bool:
+    def has(kind: str) -> bool:
+        return find_file(name, MAIN_FILE[kind], kind) is not None
+
+    try:
+        return not has("model") and has("adapter")
+    except DataError as error:  # a mirror answers alike for a missing file and a missing name
+        if not is_transient(error):
+            with contextlib.suppress(DataError):
+                return has("adapter")
+        raise
+
+
 def commit_of(name: str, kind: str) -> str | None:
     """The commit that a hub name's files come from. None for a path."""
     if is_local(name) or name == "bytes":
         return None
-    if find_file(name, MAIN_FILE[kind], kind) is None and kind == "model":
-        find_file(name, MAIN_FILE["adapter"], "adapter")
+    if not (kind == "model" and is_hub_adapter(name)):
+        find_file(name, MAIN_FILE[kind], kind)
     return repository(name).commit
 
 

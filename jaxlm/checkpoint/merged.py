@@ -32,6 +32,7 @@ class Merged:
         factors = {factor for name in self.adapted for factor in adapter_names(name)}
         self.whole = [name for name in self.held if name not in factors]
         self.in_base = source_shapes(base, self.base_weights)
+        self.missing = sorted(self.specs.keys() - self.shapes().keys())  # of the head, which an encoder may lack
 
     def source_of(self, name: str) -> str | None:
         """An adapter may have untied the head from the embedding."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlm.config.attention import value_dim
-from jaxlm.config.model import TRAINING_KEYS
+from jaxlm.config.model import INIT_KEYS, TRAINING_KEYS
 from jaxlm.config.moe import MOE_TRAINING_KEYS, expert_width
 from jaxlm.config.rotation import attention_factor
 from jaxlm.config.schema import ModelConfig, RopeScaling
@@ -68,6 +68,11 @@ def is_same(a: Any, b: Any) -> bool:
     if dataclasses.is_dataclass(a):
         return all(is_same(value, getattr(b, key)) for key, value in vars(a).items())
     return math.isclose(a, b, rel_tol=1e-9) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
+
+
+def keys_that_change_logits(model: ModelConfig, other: ModelConfig) -> list[str]:
+    """Of those that differ. A table of positions is compared by its shape."""
+    return [key for key in differing_keys(model, other) if key not in (*INIT_KEYS, "init_std", "max_positions")]
 
 
 def differing_keys(model: ModelConfig, other: ModelConfig) -> list[str]:

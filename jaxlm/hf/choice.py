@@ -46,6 +46,8 @@ def obstacles(model: ModelConfig, kind: str) -> list[str]:
         return [described(model, "mla.kv_rank")] * 2 * far
     if not model.mla.kv_rank and bool(model.moe.experts) != bool(family.keys_for("moe.experts")):
         return [described(model, "moe.experts")] * far
+    if family.keys_for("token_types") and not model.token_types:  # transformers always looks one up
+        return [described(model, "token_types")]
     try:
         back = read_config(as_family(model, kind), kind)[0]
     except Unsupported as error:

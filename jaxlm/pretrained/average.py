@@ -14,14 +14,10 @@ from jaxlm.checkpoint.finding import is_run
 from jaxlm.checkpoint.integrity import MANIFEST
 from jaxlm.checkpoint.saved import SavedModel, Weights, source_shapes
 from jaxlm.config.components import MODEL_COMPONENTS
-from jaxlm.config.model import INIT_KEYS
 from jaxlm.data.tokenize.tokenizer import vocab_fingerprints
-from jaxlm.hf.canonical import differing_keys, effective_values
+from jaxlm.hf.canonical import effective_values, keys_that_change_logits
 from jaxlm.hf.export import appearing_whole
 from jaxlm.pretrained.open import open_model, stored_config
-
-# These change no logit. A table of positions is compared by its shape.
-MAY_DIFFER = (*INIT_KEYS, "init_std", "max_positions")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -96,7 +92,7 @@ def check_same_settings(first: SavedModel, other: SavedModel) -> None:
         raise mismatch(first, other, f"their objectives are {first.model.objective} and {other.model.objective}")
     ours = effective_values(first.model) | {"image": first.model.image}
     theirs = effective_values(other.model) | {"image": other.model.image}
-    keys = [key for key in differing_keys(first.model, other.model) if key not in MAY_DIFFER]
+    keys = keys_that_change_logits(first.model, other.model)
     keys += ["image"] * (first.model.image != other.model.image)
     if keys:
         values = (f"model.{key} ({ours[key]} and {theirs[key]})" for key in keys)

@@ -5,12 +5,18 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxlm
-from tests.adapting.helpers import losses, starting_from
+from benchmarks.processes import Trainers
+from jaxlm.data.sampling.batches import TrainingBatches
+from jaxlm.hf.peft.export import export_adapter
+from jaxlm.pretrained.open import open_model
+from tests.adapting.helpers import losses, starting_from, write_pairs
 from tests.families import weights_of
-from tests.helpers import assert_close, stored_arrays
+from tests.helpers import assert_close, rows, stored_arrays
+from tests.hf.test_hub import NEW, OLD, Hub, start_another_process
 
 
 def config_for(source, steps=2, **changes):
@@ -82,3 +88,61 @@ def test_a_run_that_cannot_link_says_so(base, tmp_path, monkeypatch):
     jaxlm.train(config_for(tmp_path / "live", lora=dict(rank=2)), tmp_path / "lora")
     assert "cannot keep links to its files (Invalid cross-device link)" in "".join(warnings)
     assert not list((tmp_path / "lora").glob("frozen/*"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("every", [0, 2])
+def test_a_rollback_reads_the_frozen_weights_again_even_from_a_pruned_base(every, base, tmp_path, monkeypatch):
+    def batch(self, step, rows=None, plain=TrainingBatches.batch):
+        result = plain(self, step, rows)
+        if step != 2 or (tmp_path / "gone").exists():
+            return result
+        shutil.rmtree((tmp_path / "live").rename(tmp_path / "gone") / "checkpoints")
+        return result | {"weights": result["weights"] * np.nan}
+
+    pretrain(base, tmp_path / "live", 1)
+    config = config_for(tmp_path / "live", 4, lora=dict(rank=2), guards=dict(rollback_after=1))
+    config.checkpoint.update(every=every, extra_steps=(4,))
+    jaxlm.train(config, tmp_path / "whole")
+    monkeypatch.setattr(TrainingBatches, "batch", batch)
+    jaxlm.train(config, tmp_path / "run")
+    assert [row["step"] for row in rows(tmp_path / "run", "from_step")] == [every]
+    assert losses(tmp_path / "run")[:every] == losses(tmp_path / "whole")[:every]
+    frozen = ["embedding.weight", "final_norm.gain"]
+    ours, theirs = weights_of(tmp_path / "run"), weights_of(tmp_path / "whole")
+    assert_close([ours[name] for name in frozen], [theirs[name] for name in frozen], 0)
+
+
+@pytest.mark.long
+def test_two_processes_match_one_and_go_on_from_their_links(base, tmp_path):
+    pretrain(base, tmp_path / "live", 1)
+    config = config_for(tmp_path / "live", 4, lora=dict(rank=2), objective="dpo")
+    config.data.train = write_pairs(tmp_path / "pairs.jsonl")
+    config.data.seq_len = 16
+    jaxlm.train(config, tmp_path / "one")
+    command = [f"--config={tmp_path}/one/config.json", "--config.mesh.data=2", "--config.train.micro_batch=1"]
+    run = Trainers(tmp_path / "two", [*command, "--config.train.stop_at=2"], 2)
+    assert run.wait() == [0, 0], run.said()
+    shutil.rmtree(tmp_path / "live")
+    run = Trainers(tmp_path / "two", command, 2)
+    assert run.wait() == [0, 0], run.said()
+    assert_close(losses(tmp_path / "two"), losses(tmp_path / "one"), 1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_an_adapter_on_the_hub_is_a_base_at_its_commit(is_mirror, base, tmp_path, serve_as_hub):
+    jaxlm.train(config_for(base, lora=dict(rank=2)), tmp_path / "first")
+    export_adapter(open_model(str(tmp_path / "first")), tmp_path / "adapter", "float32")
+    server = serve_as_hub(Hub)
+    server.commits = {OLD: {file.name: file.read_bytes() for file in (tmp_path / "adapter").iterdir()}, NEW: {}}
+    server.refs = {"main": OLD}
+    server.is_mirror = is_mirror
+    assert_close(weights_of("me/adapter"), weights_of(tmp_path / "first"), 1e-6)
+
+    jaxlm.train(config_for("me/adapter", lora=dict(rank=2)), tmp_path / "second")
+    before = weights_of(tmp_path / "second")
+    server.refs = {"main": NEW}
+    start_another_process()
+    assert_close(weights_of(tmp_path / "second"), before, 0)
+    assert jaxlm.train(config_for("me/adapter", 3, lora=dict(rank=2)), tmp_path / "second")["step"] == 3

@@ -17,10 +17,10 @@ from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.cluster.peers import Peers
 from jaxlm.config.objectives import objective_spec
 from jaxlm.data.tokenize.tokenizer_files import tokenizer_files
-from jaxlm.hf.canonical import differing_keys
+from jaxlm.hf.canonical import keys_that_change_logits
 from jaxlm.hf.export import appearing_whole, check_components, check_replaceable, check_spares_base, seal, their_values
 from jaxlm.hf.naming import Naming
-from jaxlm.hf.peft.layout import BASE_NOTE, CONFIG, PREFIX, WEIGHTS, naming_for, to_peft
+from jaxlm.hf.peft.layout import BASE_NOTE, CONFIG, PREFIX, WEIGHTS, as_vit_module, naming_for, to_peft
 from jaxlm.hf.peft.load import Factors
 from jaxlm.hf.weights import HubWeights
 
@@ -56,7 +56,7 @@ def warn_of_base(saved: SavedModel, merged: Merged) -> None:
     base = merged.base
     if not isinstance(merged.base_weights, HubWeights):
         log.warning(f"transformers cannot load the base, {base.name}. Export that too, and give it to PEFT.")
-    differing = [key for key in differing_keys(base.model, saved.model) if key != "max_positions"]
+    differing = keys_that_change_logits(base.model, saved.model)
     if differing and base.model.objective == saved.model.objective:
         log.warning(
             f"The run had its own model.{some(differing)}, which an adapter cannot state. Set that in the base."
@@ -85,6 +85,8 @@ class Adapter:
 
     def path(self, tensor: str) -> str:
         """In the model as transformers builds it."""
+        if objective_spec(self.naming.model).reads_images:
+            return as_vit_module(tensor)
         has_vision = getattr(self.merged.base_weights, "has_vision", False)
         return re.sub(r"^model\.", "model.language_model.", tensor) if has_vision else tensor
 
@@ -122,11 +124,21 @@ class Adapter:
         self.saved_modules.append(self.path(module))
         for each, value in zip(inside, their_values(self.naming, self.merged, inside, self.dtype), strict=True):
             self.tensors[PREFIX + self.path(each)] = value
+        if self.naming.model.objective == "masked_lm" and module == self.naming.names["head"]:
+            self.add_tied_decoder(module)
         is_embedding = self.naming.parts[tensor][0].name == "embedding.weight"
         if is_embedding and self.naming.model.tie_embeddings and objective_spec(self.naming.model).is_decoder:
             head = self.naming.theirs("head.weight")
             self.saved_modules.append(head.removesuffix(".weight"))
             self.tensors[PREFIX + head] = self.tensors[PREFIX + self.path(tensor)].copy()
+
+    def add_tied_decoder(self, module: str) -> None:
+        """A masked LM's head holds the embedding too, and in BERT its own bias a second time."""
+        (table,) = their_values(self.naming, self.merged, [self.naming.theirs("embedding.weight")], self.dtype)
+        if module == "cls.predictions":
+            self.tensors[f"{PREFIX}{module}.decoder.bias"] = self.tensors[f"{PREFIX}{module}.bias"].copy()
+            module += ".decoder"
+        self.tensors[f"{PREFIX}{module}.weight"] = table
 
     def settings(self) -> dict[str, Any]:
         lora = self.merged.lora

@@ -12,6 +12,26 @@ from jaxlm.hf.weights import HubWeights
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_NOTE = "jaxlm_base.json"  # the name and the digest of the model that the adapter was trained on
 PREFIX = "base_model.model."
+# transformers 5 gives ViT's modules other names than its files have, and an adapter has the modules'.
+VIT_MODULES = {
+    "layers.": "encoder.layer.",
+    **{f"attention.{name[0]}_proj": f"attention.attention.{name}" for name in ("query", "key", "value")},
+    "attention.o_proj": "attention.output.dense",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
+}
+
+
+def as_in_vit_files(name: str) -> str:
+    for module, stored in VIT_MODULES.items():
+        name = name.replace(module, stored)
+    return name
+
+
+def as_vit_module(name: str) -> str:
+    for module, stored in VIT_MODULES.items():
+        name = name.replace(stored, module)
+    return name
 
 
 def naming_for(model: ModelConfig, base: SavedModel, weights: Weights, is_stacked: bool) -> Naming:

@@ -1,6 +1,5 @@
 """Opens a PEFT adapter as a saved model: its base, with the adapter merged in as the weights are read."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxlm.base.errors import ConfigError, DataError, is_transient
-from jaxlm.base.hub import at_commit, find_file, is_local, read_json
+from jaxlm.base.errors import ConfigError, DataError
+from jaxlm.base.hub import at_commit, find_file, is_hub_adapter, is_local, read_json
 from jaxlm.checkpoint.merged import Merged
 from jaxlm.checkpoint.saved import SavedModel
 from jaxlm.config.objectives import objective_spec
@@ -18,7 +17,7 @@ from jaxlm.config.schema import LoraConfig, ModelConfig
 from jaxlm.data.tokenize.tokenizer_files import settings_for
 from jaxlm.hf.files import FLOAT_TYPES, Stored, header
 from jaxlm.hf.naming import Naming
-from jaxlm.hf.peft.layout import BASE_NOTE, CONFIG, PREFIX, WEIGHTS, from_peft, naming_for
+from jaxlm.hf.peft.layout import BASE_NOTE, CONFIG, PREFIX, WEIGHTS, as_in_vit_files, from_peft, naming_for
 from jaxlm.hf.vision import text_name
 from jaxlm.model.lora import adapter_names
 
@@ -143,6 +142,7 @@ class Factors:
         )
 
     def tensor(self, name: str) -> str | None:
+        name = as_in_vit_files(name) if objective_spec(self.naming.model).reads_images else name
         names = (name, self.naming.family.prefix + name, name.replace(".mlp.gate.", ".block_sparse_moe.gate."))
         return next((each for each in names if each in self.naming.parts), None)
 
@@ -170,7 +170,7 @@ class Factors:
         if len(shape) < 2 or (a.shape[1], len(b)) != shape[-2:] or len(a) % math.prod(shape[:-2]):
             raise self.misfit(module)
         a, b = from_peft(a, b, shape[:-2])
-        b = b * self.folder.scale(tensor.removesuffix(".weight"), a.shape[-1])
+        b = b * self.folder.scale(tensor if len(shape) == 3 else module, a.shape[-1])
         for part, own in zip(parts, self.naming.split_outputs(tensor, b), strict=True):
             if part.name in self.arrays:  # PEFT saves an adapted embedding too
                 self.arrays[part.name] = self.arrays[part.name].astype(np.float32) + a @ own
@@ -201,10 +201,4 @@ def is_adapter(name: str) -> bool:
     if is_local(name):
         folder = Path(name).expanduser()
         return (folder / CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
-    try:
-        return find_file(name, "config.json", "model") is None and find_file(name, CONFIG, "adapter") is not None
-    except DataError as error:  # a mirror answers alike for a missing file and a missing name
-        if not is_transient(error):
-            with contextlib.suppress(DataError):
-                return find_file(name, CONFIG, "adapter") is not None
-        raise
+    return is_hub_adapter(name)
