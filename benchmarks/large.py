@@ -196,7 +196,7 @@ def formula(case: str) -> list[Figure]:
 
 
 AXES: dict[str, Callable[[], list[Figure]]] = {
-    check.__name__: check for check in (zero3, sequence, context, pipeline, experts, dropless, fp8, offload)
+    check.__name__: check for check in (zero3, sequence, context, pipeline, experts, dropless, fp8, offload, lora)
 }
 AXES |= {case: functools.partial(formula, case) for case in MEMORY_CASES}
 LENGTHS = {"llama3_8b": 8192, "llama3_8b:128k": 131_072, "mixtral_8x7b": 4096, "llama3_70b": 8192}
@@ -205,4 +205,4 @@ if __name__ == "__main__":
     checks = AXES | {name: functools.partial(whole, name, n) for name, n in LENGTHS.items()}
     checks |= {name: functools.partial(bert, name) for name in ("bert_large_phase2", "bert_large_phase2:published")}
     checks |= {name: functools.partial(whole_sparse, name) for name in SPARSE_GPUS}
-    report(checks | {"lora": lora}, sys.argv[1:])
+    report(checks, sys.argv[1:])

@@ -25,6 +25,7 @@ from jaxlm.inference.loaded import Model
 from jaxlm.main import run_command
 from jaxlm.objectives.retrieval.index import Index
 from tests.encoders import SETTINGS, encoder
+from tests.helpers import tiny
 from tests.promises.stored_runs import forget_paths
 
 HERE = Path(__file__).parent
@@ -49,6 +50,9 @@ def all_metrics():
     yield from (*TRAINING_METRICS, *EVAL_METRICS, *UNRESERVED_EVAL_METRICS)
     for objective in SETTINGS:
         config = parse_config(encoder(objective, optimizer=dict(ema_decay=0.9)))
+        yield from (*objective_spec(config).metrics(config), *evaluation_names(config))
+    for changes in (dict(objective="dpo"), dict(distill=dict(teacher="any"))):
+        config = parse_config(tiny(**changes))
         yield from (*objective_spec(config).metrics(config), *evaluation_names(config))
 
 
