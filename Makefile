@@ -21,6 +21,7 @@ test-h100: $(VENV)/.plan
 test-long: $(VENV)/.plan .venv-oracle/.oracle
 	$(PYTEST) -n 2 --dist=loadgroup -m "long and not oracle" $(ARGS)
 	.venv-oracle/bin/python -m pytest -m "long and oracle"
+	$(MAKE) rehearse ARGS=
 
 # On Python 3.11, which also covers the oldest JAX that we support.
 test-oracle: .venv-oracle/.oracle
@@ -33,7 +34,7 @@ gpu: .venv-$(CUDA)/.gpu .venv-peer/.peer
 
 # The same at toy size on a CPU.
 rehearse: $(VENV)/.dev .venv-oracle/.oracle
-	$(BIN)/python benchmarks/on_gpu.py --rehearse --peer_python=.venv-oracle/bin/python $(ARGS)
+	$(BIN)/python benchmarks/on_gpu.py --rehearse --peer_python=.venv-oracle/bin/python $(PARTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

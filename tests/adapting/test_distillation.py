@@ -56,7 +56,7 @@ def test_loss_and_gradients_are_those_of_the_formula_in_pytorch(teacher, tmp_pat
     assert_close(ours, {name: x.grad.numpy() for name, x in model.named_parameters()}, 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_with_no_weight_on_the_teacher_it_is_the_usual_loss(teacher):
     changes = taught_by(teacher, weight=0.0) | dict(model=dict(z_loss=0.01, layers=1))
     metrics, grads, _ = loss_and_gradients(tiny(**changes), BATCH)
@@ -92,6 +92,7 @@ def test_the_whole_logits_never_exist(teacher):
     assert not any(f"<{tokens}x320x" in text for tokens in ("256", "16x16", "6x43"))
 
 
+@pytest.mark.slow
 def test_a_run_learns_from_its_teacher_resumes_exactly_and_does_not_store_it(base, corpus, tmp_path):
     def config():
         changes = dict(data=dict(train=corpus, tokenizer="bytes", split="9,1"), eval=dict(every=6, batches=1))

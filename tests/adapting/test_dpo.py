@@ -58,6 +58,7 @@ def test_each_layout_matches_one_device(kind, devices, layout):
     assert_same_on(devices, layout, expected, BATCH, **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", long_but_for([{}, dict(rank=4)], 0))
 def test_a_run_starts_at_its_reference_learns_and_resumes_exactly(base, lora, tmp_path):
     def config():
