@@ -109,8 +109,8 @@ def test_the_local_launcher_tries_failures_again_while_the_run_gets_on(tmp_path,
 def test_the_local_launcher_passes_a_signal_on_unless_it_is_ignored(tmp_path, sent, ignored):
     task = """
 for number in signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU, signal.SIGTERM:
-    signal.signal(number, lambda number, _: (print(number, flush=True), os._exit(75)))
-print("ready", flush=True)
+    signal.signal(number, lambda number, _: (os.write(1, b"%d\\n" % number), os._exit(75)))
+print("ready", flush=True)  # a signal may come before this returns, so its handler cannot print
 time.sleep(60)
 """
     before = signal.signal(sent[0], signal.SIG_IGN if ignored else signal.SIG_DFL)

@@ -124,10 +124,11 @@ class Adapter:
         self.saved_modules.append(self.path(module))
         for each, value in zip(inside, their_values(self.naming, self.merged, inside, self.dtype), strict=True):
             self.tensors[PREFIX + self.path(each)] = value
-        if self.naming.model.objective == "masked_lm" and module == self.naming.names["head"]:
+        is_decoder = objective_spec(self.naming.model).is_decoder
+        if module == self.naming.names.get("head") and not is_decoder:
             self.add_tied_decoder(module)
         is_embedding = self.naming.parts[tensor][0].name == "embedding.weight"
-        if is_embedding and self.naming.model.tie_embeddings and objective_spec(self.naming.model).is_decoder:
+        if is_embedding and self.naming.model.tie_embeddings and is_decoder:
             head = self.naming.theirs("head.weight")
             self.saved_modules.append(head.removesuffix(".weight"))
             self.tensors[PREFIX + head] = self.tensors[PREFIX + self.path(tensor)].copy()
